@@ -1,0 +1,60 @@
+// Reads a tensor's metadata in one call.
+#include "bridge.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+// `sys::Facts`, which documents the fields.
+struct Facts {
+  const void *id;
+  const void *storage;
+  const void *base;
+  void *data;
+  const int64_t *sizes;
+  const int64_t *strides;
+  int64_t rank;
+  int64_t offset;
+  int64_t elements;
+  int64_t storage_bytes;
+  RawDevice device;
+  int8_t scalar_type;
+  bool strided;
+  bool dense;
+  bool contiguous;
+  bool trainable;
+  bool computed;
+  bool has_gradient;
+};
+
+extern "C" char *tt_inspect(const at::Tensor *tensor, Facts *facts) {
+  return guarded([&] {
+    *facts = {};
+    if (!tensor->defined()) return;
+    c10::TensorImpl *impl = tensor->unsafeGetTensorImpl();
+    facts->id = impl;
+    facts->sizes = impl->sizes().data();
+    facts->rank = impl->dim();
+    facts->elements = impl->numel();
+    facts->device = {static_cast<int8_t>(impl->device().type()), impl->device().index()};
+    facts->scalar_type = static_cast<int8_t>(tensor->scalar_type());
+    facts->strided = impl->layout() == c10::kStrided && impl->has_storage() &&
+                     !impl->is_quantized() && !impl->is_conj() && !impl->is_neg() &&
+                     !impl->_is_zerotensor();
+    if (facts->strided) {
+      c10::StorageImpl *storage = impl->unsafe_storage().unsafeGetStorageImpl();
+      facts->storage = storage;
+      facts->storage_bytes = storage->nbytes();
+      facts->data = const_cast<void *>(impl->data());
+      facts->strides = impl->strides().data();
+      facts->offset = impl->storage_offset();
+      facts->dense = impl->is_non_overlapping_and_dense();
+      facts->contiguous = impl->is_contiguous();
+    }
+    // The fields are read directly because `grad_fn()` rewrites a stale view's history, or throws.
+    if (auto *meta = static_cast<torch::autograd::AutogradMeta *>(impl->autograd_meta())) {
+      facts->computed = meta->grad_fn_ != nullptr;
+      facts->trainable = meta->requires_grad_ && !facts->computed;
+      facts->has_gradient = meta->grad_.defined();
+      if (tensor->is_view()) facts->base = tensor->_base().unsafeGetTensorImpl();
+    }
+  });
+}

@@ -1,0 +1,111 @@
+//! The error that every fallible call returns.
+
+use std::fmt;
+
+/// A `Result` whose error is typetorch's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for a program that handles some failures and reports others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A device is absent, out of range or misspelt.
+    Unavailable,
+    /// A device has too little free memory.
+    OutOfMemory,
+    /// A tensor is on another device than expected.
+    Device,
+    /// A tensor has another shape than expected.
+    Shape,
+    /// A tensor has another dtype than expected.
+    DType,
+    /// The call would untie tensors that share their elements.
+    Tie,
+    /// Every tensor is pinned elsewhere, so the call would do nothing.
+    Pinned,
+    /// An argument or a value cannot be used as it is.
+    Invalid,
+    /// A checkpoint is damaged or does not fit the model.
+    Checkpoint,
+    /// A file could not be read or written.
+    Io,
+    /// A replica or another process failed.
+    Replica,
+    /// libtorch refused an operation.
+    Torch,
+}
+
+/// A failure, with the path of the field that caused it where there is one.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    path: Option<String>,
+    message: String,
+}
+
+impl Error {
+    /// An error that says `message`: what was expected, what was found and what to do.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, path: None, message: message.into() }))
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The path of the field at fault, such as `blocks.3.attn.weight`.
+    pub fn path(&self) -> Option<&str> {
+        self.0.path.as_deref()
+    }
+
+    /// Names the field at fault. The empty path, which is the value itself, names nothing.
+    pub(crate) fn at(mut self, path: impl fmt::Display) -> Self {
+        self.0.path = Some(path.to_string()).filter(|path| !path.is_empty());
+        self
+    }
+
+    /// Classifies one of libtorch's messages, and drops its C++ backtrace.
+    pub(crate) fn from_torch(message: &str) -> Self {
+        let message = message.split("\nException raised from").next().unwrap_or(message).trim();
+        if ["out of memory", "can't allocate memory", "bad_alloc"]
+            .iter()
+            .any(|m| message.contains(m))
+        {
+            Self::new(ErrorKind::OutOfMemory, format!("out of memory: {message}"))
+        } else {
+            Self::new(ErrorKind::Torch, message)
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(path) = self.path() {
+            write!(f, "`{path}`: ")?;
+        }
+        f.write_str(&self.0.message)
+    }
+}
+
+/// Reads like `Display`, since this is what `unwrap` and `main` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<tch::TchError> for Error {
+    fn from(error: tch::TchError) -> Self {
+        match error {
+            tch::TchError::Torch(message) => Self::from_torch(&message),
+            other => Self::new(ErrorKind::Torch, other.to_string()),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The Rust half of the C++ bridge, and all of the crate's `unsafe` code.
+//!
+//! Everything that this module exports is safe to call. It reads sizes from libtorch, never from
+//! a type.
+#![allow(unsafe_code)]
+
+pub(crate) mod backend;
+pub(crate) mod inspect;
+
+use std::ffi::{CStr, c_char, c_void};
+
+use crate::device::AnyDevice;
+use crate::error::{Error, ErrorKind, Result};
+
+/// What a bridge function returns: null, or a `malloc`ed message that the caller owns.
+#[must_use]
+#[repr(transparent)]
+struct Status(*mut c_char);
+
+/// Turns a bridge function's exception, if it caught one, into an error.
+#[inline]
+fn check(status: Status) -> Result<()> {
+    if status.0.is_null() { Ok(()) } else { Err(take_error(status)) }
+}
+
+#[cold]
+fn take_error(status: Status) -> Error {
+    unsafe extern "C" {
+        fn free(pointer: *mut c_void);
+    }
+    // SAFETY: a `Status` that is not null comes from `strdup` in `guarded`, and is consumed here.
+    unsafe {
+        let error = Error::from_torch(&CStr::from_ptr(status.0).to_string_lossy());
+        free(status.0.cast());
+        error
+    }
+}
+
+/// A `c10::Device`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+struct RawDevice {
+    kind: i8,
+    index: i8,
+}
+
+impl RawDevice {
+    // From `c10::DeviceType`.
+    const CPU: i8 = 0;
+    const CUDA: i8 = 1;
+    const MPS: i8 = 13;
+
+    fn new(device: AnyDevice) -> Result<Self> {
+        Ok(match device.check_index()? {
+            AnyDevice::Cpu(_) => Self { kind: Self::CPU, index: -1 },
+            AnyDevice::Cuda(index) => Self { kind: Self::CUDA, index: index as i8 },
+            AnyDevice::Mps => Self { kind: Self::MPS, index: 0 },
+        })
+    }
+
+    #[inline]
+    fn to_any(self) -> Result<AnyDevice> {
+        match self.kind {
+            Self::CPU => Ok(AnyDevice::Cpu(0)),
+            Self::CUDA => Ok(AnyDevice::Cuda(self.index.max(0) as usize)),
+            Self::MPS => Ok(AnyDevice::Mps),
+            other => Err(Error::new(
+                ErrorKind::Unavailable,
+                format!(
+                    "typetorch supports CPU, CUDA and MPS tensors, not libtorch's device type {other}"
+                ),
+            )),
+        }
+    }
+}

@@ -1,16 +1,46 @@
-//! Compiles the C++ bridge and makes libtorch findable for `cargo run`.
+//! Compiles the C++ bridge, and makes libtorch findable for `cargo run` and `cargo test`.
+//!
+//! The check of libtorch's version is in the macro crate's build script, because this one starts
+//! only after torch-sys has been built.
 
-use std::{env, fs, path::PathBuf};
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
-fn main() {
+fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=bridge");
+    println!("cargo:rustc-check-cfg=cfg(libtorch_cuda)");
     // torch-sys names no folder in a documentation build.
     let Some(lib) = env::var_os("DEP_TCH_LIBTORCH_LIB").map(PathBuf::from) else {
-        return;
+        return Ok(());
     };
-    let include = lib.with_file_name("include");
-    let sources = fs::read_dir("bridge").unwrap().map(|entry| entry.unwrap().path());
-    cc::Build::new()
+    if ["libtorch_cuda.so", "libtorch_hip.so"].iter().any(|name| lib.join(name).exists()) {
+        println!("cargo:rustc-cfg=libtorch_cuda");
+    }
+    compile_bridge(&lib)?;
+    #[cfg(unix)]
+    expose_to_cargo(&lib)?;
+    Ok(())
+}
+
+/// Follows the same settings as torch-sys, whose objects the bridge's are linked with.
+fn compile_bridge(lib: &Path) -> Result<(), Box<dyn Error>> {
+    let include = match setting("LIBTORCH_INCLUDE") {
+        Some(root) => Path::new(&root).join("include"),
+        None => lib.with_file_name("include"),
+    };
+    let mut sources = Vec::new();
+    for entry in fs::read_dir("bridge")? {
+        sources.push(entry?.path());
+    }
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "cpp"));
+    sources.sort();
+
+    let mut build = cc::Build::new();
+    if let Some(abi) = setting("LIBTORCH_CXX11_ABI") {
+        build.define("_GLIBCXX_USE_CXX11_ABI", abi.as_str());
+    }
+    build
         .cpp(true)
         .std("c++20")
         .opt_level(2)
@@ -19,11 +49,24 @@ fn main() {
         .flag_if_supported("-fopenmp")
         .include(&include)
         .include(include.join("torch/csrc/api/include"))
-        .files(sources.filter(|path| path.extension().is_some_and(|e| e == "cpp")))
-        .compile("typetorch_bridge");
+        .files(sources)
+        .try_compile("typetorch_bridge")?;
+    Ok(())
+}
 
-    let link = PathBuf::from(env::var_os("OUT_DIR").unwrap()).join("libtorch");
-    let _ = fs::remove_file(&link);
-    std::os::unix::fs::symlink(&lib, &link).unwrap();
+/// Cargo puts a link-search folder on the loader's path only if it is inside the target folder.
+#[cfg(unix)]
+fn expose_to_cargo(lib: &Path) -> Result<(), Box<dyn Error>> {
+    let link = Path::new(&env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?).join("libtorch");
+    if link.is_symlink() {
+        fs::remove_file(&link)?;
+    }
+    std::os::unix::fs::symlink(lib, &link)?;
     println!("cargo:rustc-link-search=native={}", link.display());
+    Ok(())
+}
+
+fn setting(name: &str) -> Option<String> {
+    println!("cargo:rerun-if-env-changed={name}");
+    env::var(name).ok()
 }

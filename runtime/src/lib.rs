@@ -14,6 +14,9 @@ mod shape;
 // The C++ bridge.
 mod sys;
 
+// Choosing a device.
+mod select;
+
 // The leaves.
 mod parameter;
 mod tensor;
@@ -22,6 +25,7 @@ pub use device::*;
 pub use dtype::*;
 pub use error::{Error, ErrorKind, Result};
 pub use parameter::Parameter;
+pub use select::*;
 pub use shape::*;
 pub use tch;
 pub use tensor::*;

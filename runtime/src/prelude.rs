@@ -2,6 +2,7 @@
 
 // Devices.
 pub use crate::{AnyDevice, Cpu, CpuN, Cuda, Device, Mps, StaticDevice};
+pub use crate::{select_device, with_device};
 
 // Dtypes, shapes and tensors.
 pub use crate::{AnyDType, DType, Elem, Float, bf16, f16};

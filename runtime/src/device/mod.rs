@@ -1,7 +1,11 @@
 //! Devices, as types and as values.
 
 mod any;
+mod backend;
+mod status;
 mod typed;
 
 pub use any::AnyDevice;
+pub use backend::Backend;
+pub use status::{BackendStatus, Cause};
 pub use typed::{Cpu, CpuN, Cuda, Device, Mps, Placement, StaticDevice};

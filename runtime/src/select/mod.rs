@@ -1,0 +1,14 @@
+//! Choosing a device at run time, and explaining the choice.
+
+mod choice;
+mod current;
+mod dispatch;
+mod preference;
+mod report;
+
+pub use current::{prefer_device, reset_device_selection, select_device, try_select_device};
+#[doc(hidden)]
+pub use dispatch::unlisted_device;
+pub use report::DeviceReport;
+
+pub use crate::sys::backend::{DeviceMemory, empty_cache};

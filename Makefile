@@ -1,0 +1,44 @@
+# Every target first installs what it lacks; docs/install.md has the details.
+
+# Cargo builds torch-sys's C++ anew for each set of features, so no target selects a package, and
+# all but test-models leave out the examples' model downloaders.
+LIGHT := --no-default-features
+MODEL_TESTS := $(basename $(notdir $(wildcard examples/tests/*)))
+BENCHES := $(basename $(notdir $(wildcard benches/src/bin/*)))
+
+.PHONY: demo test test-models test-downstream test-oldest bench doctor lint cuda-bundle
+.NOTPARALLEL:
+
+demo doctor:
+	@scripts/configure >/dev/null
+	cargo run $(LIGHT) --example $@
+
+test:
+	@scripts/configure --python >/dev/null
+	cargo test $(LIGHT)
+
+test-models:
+	@scripts/configure --tools >/dev/null
+	cargo test $(addprefix --test ,$(MODEL_TESTS))
+
+test-downstream:
+	@scripts/configure --python >/dev/null
+	cargo test $(LIGHT) --test downstream
+
+test-oldest:
+	scripts/oldest cargo test $(LIGHT) --workspace --exclude typetorch-ui-tests
+
+bench:
+	@scripts/configure --tools >/dev/null
+	set -e; for bench in $(BENCHES); do cargo run $(LIGHT) --release --bin $$bench; done
+
+lint:
+	cargo fmt --check
+	cargo clippy --all-targets --features typetorch/doc-only -- --deny warnings
+	cargo clippy $(addprefix --test ,downstream $(MODEL_TESTS)) --features typetorch/doc-only -- --deny warnings
+	RUSTDOCFLAGS='--deny warnings' cargo doc --no-deps --package typetorch --features doc-only
+	python=$$(scripts/configure --tools) && "$$python" -m ruff check && \
+		"$$python" -m ruff format --check && "$$python" -m mypy
+
+cuda-bundle:
+	scripts/cuda-bundle

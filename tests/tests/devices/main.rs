@@ -1,0 +1,4 @@
+//! Devices at run time: choosing one, feeding it, sharing it and freeing it.
+
+mod backends;
+mod selection;

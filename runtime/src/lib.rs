@@ -31,3 +31,4 @@ pub use tch;
 pub use tensor::*;
 
 pub mod prelude;
+pub mod rules;

@@ -3,6 +3,7 @@
 mod any;
 mod backend;
 mod status;
+pub(crate) mod same;
 mod typed;
 
 pub use any::AnyDevice;

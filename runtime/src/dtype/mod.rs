@@ -1,16 +1,31 @@
 //! Element types.
 
+pub(crate) mod promote;
+
 pub use half::{bf16, f16};
 use tch::Kind;
 
 use crate::sealed::Sealed;
 
 /// The element type of a tensor: a Rust number, `bool`, or [`AnyDType`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a dtype",
+    note = "the dtypes are bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64 and `AnyDType`"
+)]
 pub trait DType:
     Sealed + Copy + std::fmt::Debug + Default + PartialEq + Send + Sync + Unpin + 'static
 {
     /// tch's name for this dtype, or `None` if it is known only at run time.
     const KIND: Option<Kind>;
+
+    /// The dtype of a quotient, of `exp` or of a product with an `f64`: `f32` unless a float.
+    type Real: Float;
+
+    /// The dtype of a product with an `i64`: `i64` for `bool`, else itself.
+    type Number: Numeric;
+
+    /// The dtype of a sum of elements: `i64` unless a float.
+    type Sum: Numeric;
 
     /// What a model's cast to `T` makes of this dtype: `T` for a float, else itself.
     #[doc(hidden)]
@@ -18,40 +33,64 @@ pub trait DType:
 }
 
 /// A dtype that is a Rust type.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a dtype whose elements Rust can hold",
+    note = "the element types are bool, u8, i8, i16, i32, i64, f16, bf16, f32 and f64; \
+            to read a tensor of a generic or dynamic dtype, `.cast::<f64>()` it first"
+)]
 pub trait Elem: DType + tch::kind::Element {}
 
-/// A floating-point dtype, or [`AnyDType`]. A model's `T: Float` parameter is what a cast replaces.
-pub trait Float: DType {}
+/// Any dtype but `bool`.
+#[diagnostic::on_unimplemented(
+    message = "this operation needs numbers, but the dtype is `{Self}`",
+    note = "convert the tensor with `.cast::<T>()`; masks combine with `&`, `|`, `^` and `!`"
+)]
+pub trait Numeric: DType<Number = Self> {}
 
-/// A dtype that is known only at run time.
+/// A floating-point dtype, or [`AnyDType`]. A model's `T: Float` parameter is what a cast replaces.
+#[diagnostic::on_unimplemented(
+    message = "a floating-point dtype is needed here, but the dtype is `{Self}`",
+    note = "the floats are f16, bf16, f32 and f64; convert a tensor with `.cast::<f32>()`"
+)]
+pub trait Float: Numeric<Real = Self, Sum = Self> {}
+
+/// A dtype that is known only at run time. A constructor that is given no data makes it `f32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AnyDType;
 
-impl Sealed for AnyDType {}
-impl Float for AnyDType {}
-impl DType for AnyDType {
-    const KIND: Option<Kind> = None;
-    type Cast<T: Float> = Self;
-}
-
 macro_rules! dtypes {
-    ($cast:ty: $($dtype:ty => $kind:ident),*) => {$(
+    ($($dtype:ty: $kind:expr, $real:ty, $number:ty, $sum:ty, $cast:ty, [$($class:ident)*];)*) => {$(
         impl Sealed for $dtype {}
-        impl Elem for $dtype {}
+        $(impl $class for $dtype {})*
         impl DType for $dtype {
-            const KIND: Option<Kind> = Some(Kind::$kind);
+            const KIND: Option<Kind> = $kind;
+            type Real = $real;
+            type Number = $number;
+            type Sum = $sum;
             type Cast<T: Float> = $cast;
         }
     )*};
 }
 
-dtypes!(Self: bool => Bool, u8 => Uint8, i8 => Int8, i16 => Int16, i32 => Int, i64 => Int64);
-dtypes!(T: f16 => Half, bf16 => BFloat16, f32 => Float, f64 => Double);
+dtypes! {
+    //        KIND                  Real  Number Sum   Cast
+    bool:     Some(Kind::Bool),     f32,  i64,   i64,  Self, [Elem];
+    u8:       Some(Kind::Uint8),    f32,  Self,  i64,  Self, [Elem Numeric];
+    i8:       Some(Kind::Int8),     f32,  Self,  i64,  Self, [Elem Numeric];
+    i16:      Some(Kind::Int16),    f32,  Self,  i64,  Self, [Elem Numeric];
+    i32:      Some(Kind::Int),      f32,  Self,  i64,  Self, [Elem Numeric];
+    i64:      Some(Kind::Int64),    f32,  Self,  i64,  Self, [Elem Numeric];
+    f16:      Some(Kind::Half),     Self, Self,  Self, T,    [Elem Numeric Float];
+    bf16:     Some(Kind::BFloat16), Self, Self,  Self, T,    [Elem Numeric Float];
+    f32:      Some(Kind::Float),    Self, Self,  Self, T,    [Elem Numeric Float];
+    f64:      Some(Kind::Double),   Self, Self,  Self, T,    [Elem Numeric Float];
+    AnyDType: None,                 Self, Self,  Self, Self, [Numeric Float];
+}
 
-impl Float for f16 {}
-impl Float for bf16 {}
-impl Float for f32 {}
-impl Float for f64 {}
+/// The kind of a new tensor of dtype `T`.
+pub(crate) fn kind_of<T: DType>() -> Kind {
+    T::KIND.unwrap_or(Kind::Float)
+}
 
 /// Whether `kind` is one of the four dtypes that a model's cast changes.
 pub(crate) fn is_float(kind: Kind) -> bool {

@@ -1,81 +1,50 @@
-//! Shapes.
+//! Shapes, and the rules that compute one shape from others.
 
-/// What a type says about one axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AxisSpec {
-    /// Its length, unless that is known only at run time.
-    pub size: Option<usize>,
-    /// Its name, if it has one.
-    pub name: Option<&'static str>,
-}
+pub(crate) mod broadcast;
+pub(crate) mod check;
+mod dim;
+pub(crate) mod length;
+pub(crate) mod locate;
+pub(crate) mod matmul;
+pub(crate) mod same;
+mod spec;
+pub(crate) mod table;
+pub(crate) mod tuple;
 
-/// One axis of a shape.
-pub trait Dim: 'static {
-    /// What the type says about the axis.
-    const SPEC: AxisSpec;
-}
+pub use dim::{Axis, Batch, Const, Dim, Dyn, One, StaticDim};
+pub use locate::{At, Last, Named, axis};
+pub use matmul::EndsWith;
+pub use spec::AxisSpec;
+pub(crate) use spec::{admits, describe};
+pub use tuple::{AnyShape, S1, S2, S3, S4, S5, S6, Shape, StaticShape};
 
-/// A tuple of axes, or [`AnyShape`].
-pub trait Shape: 'static {
-    /// The axes, unless even their number is known only at run time.
-    const AXES: Option<&'static [AxisSpec]>;
-}
-
-/// An axis of length `N`.
-pub struct Const<const N: usize>;
-/// An axis whose length is known only at run time.
-pub struct Dyn;
-/// The axis that counts a batch's rows.
-pub struct Batch;
-/// A shape that is known only at run time.
-pub struct AnyShape;
-
-impl<const N: usize> Dim for Const<N> {
-    const SPEC: AxisSpec = AxisSpec { size: Some(N), name: None };
-}
-impl Dim for Dyn {
-    const SPEC: AxisSpec = AxisSpec { size: None, name: None };
-}
-impl Dim for Batch {
-    const SPEC: AxisSpec = AxisSpec { size: None, name: Some("Batch") };
-}
-impl Shape for AnyShape {
-    const AXES: Option<&'static [AxisSpec]> = None;
-}
-
-macro_rules! shapes {
-    ($(($($axis:ident)*))*) => {$(
-        impl<$($axis: Dim),*> Shape for ($($axis,)*) {
-            const AXES: Option<&'static [AxisSpec]> = Some(&[$($axis::SPEC),*]);
-        }
-    )*};
-}
-shapes!(() (A) (A B) (A B C) (A B C D));
-
-/// A vector's shape.
-pub type S1<const A: usize> = (Const<A>,);
-/// A matrix's shape.
-pub type S2<const A: usize, const B: usize> = (Const<A>, Const<B>);
-
-/// Whether a tensor with these `sizes` has a shape with these `axes`.
-pub(crate) fn admits(axes: Option<&[AxisSpec]>, sizes: &[i64]) -> bool {
-    axes.is_none_or(|axes| {
-        axes.len() == sizes.len()
-            && axes
-                .iter()
-                .zip(sizes)
-                .all(|(axis, &size)| axis.size.is_none_or(|n| n as i64 == size))
-    })
-}
-
-/// `axes` as they are written in `shape![..]`, for messages.
-pub(crate) fn describe(axes: Option<&[AxisSpec]>) -> String {
-    let axis = |axis: &AxisSpec| match (axis.name, axis.size) {
-        (Some(name), _) => name.into(),
-        (None, Some(size)) => size.to_string(),
-        (None, None) => "Dyn".into(),
+/// A shape, written as its axes: `shape![Batch, 784]` is `(Batch, Const<784>)`.
+///
+/// A constant or a const parameter goes in braces. Rust's built-in derives refuse a macro in a
+/// field's type, so write [`S2`] or a type alias there.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// type Rows<B, const N: usize> = Tensor<shape![B, { N }], f32, Cpu>;
+///
+/// let x: Rows<Const<2>, 3> = Tensor::zeros(Cpu);
+/// assert_eq!(x.shape(), [2, 3]);
+/// ```
+#[macro_export]
+macro_rules! shape {
+    (@[$($done:ty,)*]) => { ($($done,)*) };
+    (@[$($done:ty,)*] $size:literal $(, $($rest:tt)*)?) => {
+        $crate::shape!(@[$($done,)* $crate::Const<$size>,] $($($rest)*)?)
     };
-    axes.map_or("AnyShape".into(), |axes| {
-        format!("[{}]", axes.iter().map(axis).collect::<Vec<_>>().join(", "))
-    })
+    (@[$($done:ty,)*] {$($size:tt)*} $(, $($rest:tt)*)?) => {
+        $crate::shape!(@[$($done,)* $crate::Const<{$($size)*}>,] $($($rest)*)?)
+    };
+    (@[$($done:ty,)*] $axis:ty $(, $($rest:tt)*)?) => {
+        $crate::shape!(@[$($done,)* $axis,] $($($rest)*)?)
+    };
+    (@$($rest:tt)*) => {
+        ::core::compile_error!("an axis is a number, a `{ CONSTANT }` or a type such as `Batch`")
+    };
+    ($($axes:tt)*) => { $crate::shape!(@[] $($axes)*) };
 }

@@ -2,11 +2,13 @@
 
 use std::marker::PhantomData;
 
+use super::call::{OrPanic, expect_shape, run, shape_error};
 use crate::device::{AnyDevice, Device, Placement};
 use crate::dtype::{self, AnyDType, DType};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sealed::Token;
-use crate::shape::{self, AnyShape, Shape};
+use crate::shape::locate::Has;
+use crate::shape::{AnyShape, Shape};
 use crate::sys::inspect::inspect;
 
 /// A libtorch tensor whose shape `S`, dtype `T` and device `D` are in its type.
@@ -57,13 +59,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
                 "expected a tensor, found an undefined one",
             ));
         }
-        if !shape::admits(S::AXES, facts.sizes()) {
-            let (expected, found) = (shape::describe(S::AXES), facts.sizes());
-            return Err(Error::new(
-                ErrorKind::Shape,
-                format!("expected shape {expected}, found {found:?}"),
-            ));
-        }
+        expect_shape::<S>(facts.sizes())?;
         let kind = facts.kind()?;
         if let Some(expected) = T::KIND.filter(|&expected| expected != kind) {
             let (expected, found) = (dtype::name(expected), dtype::name(kind));
@@ -94,5 +90,54 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// The device that the tensor is on.
     pub fn device(&self) -> D {
         D::assume(self.handle.device, Token)
+    }
+
+    /// The length of each axis.
+    pub fn shape(&self) -> Vec<usize> {
+        self.as_tch().size().into_iter().map(|size| size as usize).collect()
+    }
+
+    /// The length of one axis: `x.size(Batch)` or `x.size(At::<0>)`.
+    #[track_caller]
+    pub fn size<A, const K: i64>(&self, _axis: A) -> usize
+    where
+        S: Has<A, K>,
+    {
+        run("size", &[&self.handle], || self.handle.length(K)).or_panic() as usize
+    }
+
+    /// The number of axes.
+    pub fn dim(&self) -> usize {
+        self.as_tch().dim()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.as_tch().numel()
+    }
+
+    /// The dtype, as tch names it.
+    pub fn dtype(&self) -> tch::Kind {
+        self.as_tch().kind()
+    }
+}
+
+/// A copy of the elements, as PyTorch's `clone()` is. Gradients flow back to the original.
+impl<S: Shape, T: DType, D: Device> Clone for Tensor<S, T, D> {
+    #[track_caller]
+    fn clone(&self) -> Self {
+        self.unary("clone", |x| x.f_to_dtype(x.f_kind()?, false, true))
+    }
+}
+
+impl Handle {
+    /// The length of the axis at `position`, which may count from the end.
+    pub(super) fn length(&self, position: i64) -> Result<i64> {
+        let facts = inspect(&self.tch)?;
+        let sizes = facts.sizes();
+        let index = if position < 0 { position + sizes.len() as i64 } else { position };
+        sizes.get(index as usize).copied().ok_or_else(|| {
+            shape_error(format!("shape `{sizes:?}` has no axis at position {position}"))
+        })
     }
 }

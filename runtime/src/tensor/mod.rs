@@ -1,6 +1,29 @@
 //! The typed tensor and its operations.
 
+// The type, and what every operation shares.
+mod call;
 mod handle;
+pub(crate) mod operand;
 
+// Making, reading and retyping.
+pub(crate) mod data;
+pub(crate) mod dispatch;
+mod format;
+mod gradual;
+mod make;
+
+// Operations.
+mod autograd;
+mod index;
+mod join;
+mod layers;
+mod layout;
+mod operators;
+mod pointwise;
+mod products;
+mod reduce;
+mod reshape;
+
+pub use autograd::{manual_seed, no_grad};
 pub(crate) use handle::Handle;
 pub use handle::Tensor;

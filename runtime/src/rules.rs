@@ -1,0 +1,14 @@
+//! The traits that work out an operation's result type, or refuse it.
+//!
+//! Code that is generic over device, float dtype and axes needs none of them. They are for the
+//! bounds of a new operation that is generic over whole shapes.
+
+pub use crate::device::same::SameDevice;
+pub use crate::dtype::promote::{Promote, SameDType};
+pub use crate::shape::broadcast::Broadcast;
+pub use crate::shape::locate::{AxisAt, Has, InsertAt};
+pub use crate::shape::matmul::{Matmul, Transpose};
+pub use crate::shape::same::{Relabel, SameShape};
+pub use crate::shape::length::{Index, Length};
+pub use crate::tensor::data::{ArrayShape, FromElements, Nested};
+pub use crate::tensor::operand::Operand;

@@ -1,0 +1,111 @@
+//! Gradients and random seeds.
+
+use super::Tensor;
+use super::call::{OrPanic, run, shape_error};
+use crate::device::Device;
+use crate::dtype::{DType, Float};
+use crate::error::{Error, ErrorKind, Result};
+use crate::shape::Shape;
+use crate::shape::same::SameShape;
+use crate::sys::inspect::inspect;
+
+/// Runs `body` without recording gradients on this thread, and restores the mode even on a panic.
+pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
+    let _restore = tch::no_grad_guard();
+    body()
+}
+
+/// Seeds libtorch's generators on every device. The samples are PyTorch's for the same seed.
+pub fn manual_seed(seed: u64) {
+    tch::manual_seed(seed.cast_signed());
+}
+
+impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
+    /// The same elements, without their history.
+    #[inline]
+    #[track_caller]
+    pub fn detach(&self) -> Self {
+        self.unary("detach", tch::Tensor::f_detach)
+    }
+
+    /// The same elements as a new autograd leaf, whose gradient `backward` will keep.
+    #[track_caller]
+    pub fn with_grad(&self) -> Self
+    where
+        T: Float,
+    {
+        self.unary("with_grad", |x| x.f_detach()?.f_set_requires_grad(true))
+    }
+
+    /// Whether autograd records operations on this tensor.
+    pub fn requires_grad(&self) -> bool {
+        self.as_tch().requires_grad()
+    }
+
+    /// The gradient that `backward` has accumulated in this leaf, if any. It is not a copy.
+    #[track_caller]
+    pub fn grad(&self) -> Option<Self> {
+        let kept = run("grad", &[&self.handle], || Ok(inspect(self.as_tch())?.has_gradient));
+        if kept.or_panic() { Some(self.unary("grad", tch::Tensor::f_grad)) } else { None }
+    }
+
+    /// Sets this leaf's gradient to zeros, if it has one.
+    #[track_caller]
+    pub fn zero_grad(&self) {
+        if let Some(gradient) = self.grad() {
+            let op = || Ok(gradient.as_tch().f_detach()?.f_zero_().map(drop)?);
+            run("zero_grad", &[&self.handle], op).or_panic();
+        }
+    }
+
+    /// Adds the gradient of this scalar to every leaf that it was computed from.
+    #[track_caller]
+    pub fn backward(&self)
+    where
+        S: SameShape<()>,
+        T: Float,
+    {
+        self.try_backward().or_panic();
+    }
+
+    /// As [`backward`](Self::backward), with an error where that panics.
+    pub fn try_backward(&self) -> Result<()>
+    where
+        S: SameShape<()>,
+        T: Float,
+    {
+        run("backward", &[&self.handle], || Ok(self.differentiable()?.f_backward()?))
+    }
+
+    /// The gradient of this scalar with respect to `input`, which may be on any device.
+    ///
+    /// No leaf's `grad` changes, and the result can itself be differentiated.
+    #[track_caller]
+    pub fn gradient<R: Shape, U: Float, E: Device>(&self, input: &Tensor<R, U, E>) -> Tensor<R, U, E>
+    where
+        S: SameShape<()>,
+        T: Float,
+    {
+        run("gradient", &[&self.handle], || {
+            let (outputs, inputs) = ([self.differentiable()?], [input.as_tch()]);
+            let gradient = tch::Tensor::f_run_backward(&outputs, &inputs, true, true)?.pop();
+            match gradient.filter(tch::Tensor::defined) {
+                Some(gradient) => Tensor::from_tch_on(gradient, input.device()),
+                None => Err(Error::new(ErrorKind::Invalid, "it was not computed from the input")),
+            }
+        })
+        .or_panic()
+    }
+
+    fn differentiable(&self) -> Result<&tch::Tensor> {
+        if self.numel() != 1 {
+            return Err(shape_error(format!("shape `{:?}` does not match shape `[]`", self.shape())));
+        }
+        if !self.requires_grad() {
+            let message = "nothing to differentiate: the tensor was computed from no trainable \
+                           parameter, or inside `no_grad`";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        Ok(self.as_tch())
+    }
+}

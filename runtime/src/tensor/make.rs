@@ -1,0 +1,139 @@
+//! Constructors that need no data.
+
+use std::ops::Range;
+
+use tch::{Kind, Scalar};
+
+use super::Tensor;
+use super::call::{OrPanic, Raw, expect_shape};
+use crate::device::Device;
+use crate::dtype::{self, DType, Float, Numeric};
+use crate::error::{Error, Result};
+use crate::shape::length::saturate;
+use crate::shape::{Dim, Shape, StaticDim, StaticShape};
+use crate::sys::backend;
+use crate::sys::inspect::Dims;
+
+/// The lengths in `S`'s type.
+fn static_sizes<S: StaticShape>() -> Dims {
+    S::AXES.unwrap_or_default().iter().filter_map(|axis| axis.size).map(saturate).collect()
+}
+
+/// `sizes` for libtorch.
+pub(super) fn dims(sizes: impl AsRef<[usize]>) -> Dims {
+    sizes.as_ref().iter().copied().map(saturate).collect()
+}
+
+impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
+    /// Makes a tensor by `op`, if `sizes` are this shape's and `device` is present.
+    #[inline]
+    pub(super) fn make(
+        name: &str,
+        sizes: &[i64],
+        device: D,
+        op: impl FnOnce(&[i64], (Kind, tch::Device)) -> Raw,
+    ) -> Result<Self> {
+        let (kind, device) = (dtype::kind_of::<T>(), device.to_any());
+        let made = backend::require(device)
+            .and_then(|()| expect_shape::<S>(sizes))
+            .and_then(|()| Ok(op(sizes, (kind, device.into()))?));
+        made.map(|tensor| Self::assume(tensor, device)).map_err(|error| {
+            let place = format!("in `{name}` of {sizes:?} {} on {device}", dtype::name(kind));
+            Error::new(error.kind(), format!("{error}, {place}"))
+        })
+    }
+}
+
+macro_rules! constructors {
+    ($(
+        $name:ident, $sized:ident, $try:ident, $like:ident($($argument:ident: $type:ty)?):
+        $class:ident, $what:literal, $op:expr, $op_like:expr;
+    )*) => {
+        impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {$(
+            #[doc = concat!("A tensor of ", $what, ", whose type gives its shape.")]
+            #[inline]
+            #[track_caller]
+            pub fn $name($($argument: $type,)? device: D) -> Self
+            where
+                S: StaticShape,
+                T: $class,
+            {
+                Self::make(stringify!($name), &static_sizes::<S>(), device, $op).or_panic()
+            }
+
+            #[doc = concat!("A tensor of ", $what, ", given the length of every axis.")]
+            #[track_caller]
+            pub fn $sized(sizes: impl AsRef<[usize]>, $($argument: $type,)? device: D) -> Self
+            where
+                T: $class,
+            {
+                Self::$try(sizes, $($argument,)? device).or_panic()
+            }
+
+            #[doc = concat!("As [`", stringify!($sized), "`](Self::", stringify!($sized), "),")]
+            /// with an error for wrong sizes, a missing device or too little memory.
+            pub fn $try(sizes: impl AsRef<[usize]>, $($argument: $type,)? device: D) -> Result<Self>
+            where
+                T: $class,
+            {
+                Self::make(stringify!($name), &dims(sizes), device, $op)
+            }
+
+            #[doc = concat!("A tensor of ", $what, " with this one's shape, dtype and device.")]
+            #[inline]
+            #[track_caller]
+            pub fn $like(&self $(, $argument: $type)?) -> Self
+            where
+                T: $class,
+            {
+                self.unary(stringify!($like), $op_like)
+            }
+        )*}
+    };
+}
+
+constructors! {
+    zeros, zeros_sized, try_zeros, zeros_like(): DType, "zeros",
+        |sizes, options| tch::Tensor::f_zeros(sizes, options), |x| x.f_zeros_like();
+    ones, ones_sized, try_ones, ones_like(): DType, "ones",
+        |sizes, options| tch::Tensor::f_ones(sizes, options), |x| x.f_ones_like();
+    full, full_sized, try_full, full_like(value: impl Into<Scalar>): DType, "copies of `value`",
+        |sizes, options| tch::Tensor::f_full(sizes, value.into(), options),
+        |x| x.f_full_like(value.into());
+    rand, rand_sized, try_rand, rand_like(): Float, "uniform samples from 0 up to 1",
+        |sizes, options| tch::Tensor::f_rand(sizes, options), |x| x.f_rand_like();
+    randn, randn_sized, try_randn, randn_like(): Float, "standard normal samples",
+        |sizes, options| tch::Tensor::f_randn(sizes, options), |x| x.f_randn_like();
+    randint, randint_sized, try_randint, randint_like(range: Range<i64>): DType,
+        "uniform samples from `range`",
+        |sizes, options| tch::Tensor::f_randint_low(range.start, range.end, sizes, options),
+        |x| x.f_randint_like_low_dtype(range.start, range.end);
+}
+
+impl<A: Dim, T: Numeric, D: Device> Tensor<(A,), T, D> {
+    /// 0, 1, 2 and so on, for as long as the axis is.
+    #[track_caller]
+    pub fn arange(device: D) -> Self
+    where
+        A: StaticDim,
+    {
+        Self::arange_over(0..static_sizes::<(A,)>()[0], device)
+    }
+
+    /// The integers in `range`.
+    #[track_caller]
+    pub fn arange_over(range: Range<i64>, device: D) -> Self {
+        Self::try_arange(range, device).or_panic()
+    }
+
+    /// As [`arange_over`](Self::arange_over), with an error for a wrong length, a missing device
+    /// or too little memory.
+    pub fn try_arange(range: Range<i64>, device: D) -> Result<Self> {
+        let (start, end) = (range.start, range.end.max(range.start));
+        let made = Self::make("arange", &[end.saturating_sub(start)], device, |_, options| {
+            tch::Tensor::f_arange_start(start, end, options)
+        })?;
+        // libtorch counts the elements of a float range in `f64`, which rounds large bounds.
+        Self::from_tch_on(made.into_tch(), device)
+    }
+}

@@ -1,0 +1,178 @@
+//! Rust's operators, on tensors, parameters and numbers.
+
+use std::ops;
+
+use super::Tensor;
+use super::call::{OrPanic, run};
+use super::operand::{Operand, Value, explain};
+use crate::device::Device;
+use crate::dtype::{DType, Float, Numeric};
+use crate::error::Result;
+use crate::parameter::Parameter;
+use crate::shape::Shape;
+
+/// Calls `$each!` with each way of writing a tensor of dtype `$dtype`, after the other arguments.
+macro_rules! for_each_form {
+    ($each:ident!($($arguments:tt)*) $dtype:ty) => {
+        $each!($($arguments)* Tensor<S, $dtype, D>);
+        $each!($($arguments)* &Tensor<S, $dtype, D>);
+        $each!($($arguments)* Parameter<S, $dtype, D>);
+        $each!($($arguments)* &Parameter<S, $dtype, D>);
+    };
+}
+
+/// The dtype of an operator's result, from the promoted dtype of its sides.
+macro_rules! outcome {
+    (promoted $dtype:ty) => { $dtype };
+    (real $dtype:ty) => { <$dtype as DType>::Real };
+}
+
+macro_rules! arithmetic {
+    ($(
+        $symbol:literal $operator:ident::$method:ident, $try:ident: $class:ident => $outcome:ident,
+        $tensor:ident, $number:ident, $reversed:expr;
+    )*) => {$(
+        impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
+            #[doc = concat!("`self ", $symbol, " other`, with an error where the operator panics.")]
+            #[inline]
+            pub fn $try<R>(
+                &self,
+                other: R,
+            ) -> Result<Tensor<R::Shape, outcome!($outcome R::DType), R::Device>>
+            where
+                T: $class,
+                R: Operand<S, T, D, Own: $class>,
+            {
+                self.combine($symbol, &other, None, |a, b| a.$tensor(b), |a, b| a.$number(b))
+            }
+        }
+
+        for_each_form!(arithmetic!(@left $operator $method $try $class $outcome) T);
+        for_each_form!(arithmetic!(@right $symbol $operator $method $class $outcome $reversed, f64,) T);
+        for_each_form!(arithmetic!(@right $symbol $operator $method $class $outcome $reversed, i64,) T);
+    )*};
+    (@left $operator:ident $method:ident $try:ident $class:ident $outcome:ident $form:ty) => {
+        impl<S: Shape, T: $class, D: Device, R> ops::$operator<R> for $form
+        where
+            R: Operand<S, T, D, Own: $class>,
+        {
+            type Output = Tensor<R::Shape, outcome!($outcome R::DType), R::Device>;
+
+            #[inline]
+            #[track_caller]
+            fn $method(self, other: R) -> Self::Output {
+                self.$try(other).or_panic()
+            }
+        }
+    };
+    (
+        @right $symbol:literal $operator:ident $method:ident $class:ident $outcome:ident
+        $reversed:expr, $number:ty, $form:ty
+    ) => {
+        impl<S: Shape, T: $class, D: Device> ops::$operator<$form> for $number {
+            type Output = Tensor<S, outcome!($outcome <Self as Operand<S, T, D>>::DType), D>;
+
+            #[inline]
+            #[track_caller]
+            fn $method(self, tensor: $form) -> Self::Output {
+                tensor.unary($symbol, |x| $reversed(x, self))
+            }
+        }
+    };
+}
+
+arithmetic! {
+    "+" Add::add, try_add: DType => promoted, f_add, f_add_scalar, tch::Tensor::f_add_scalar;
+    "-" Sub::sub, try_sub: Numeric => promoted, f_sub, f_sub_scalar, tch::Tensor::f_rsub_scalar;
+    "*" Mul::mul, try_mul: DType => promoted, f_mul, f_mul_scalar, tch::Tensor::f_mul_scalar;
+    "/" Div::div, try_div: DType => real, f_div, f_div_scalar, divide_into;
+}
+
+/// `number / x`, computed as PyTorch does.
+fn divide_into(x: &tch::Tensor, number: impl Into<tch::Scalar>) -> super::call::Raw {
+    x.f_reciprocal()?.f_mul_scalar(number)
+}
+
+macro_rules! prefix {
+    ($symbol:literal $operator:ident::$method:ident [$($generics:tt)*] $dtype:ty, $op:ident $form:ty) => {
+        impl<S: Shape, D: Device, $($generics)*> ops::$operator for $form {
+            type Output = Tensor<S, $dtype, D>;
+
+            #[inline]
+            #[track_caller]
+            fn $method(self) -> Self::Output {
+                self.unary($symbol, tch::Tensor::$op)
+            }
+        }
+    };
+}
+for_each_form!(prefix!("-" Neg::neg [T: Numeric] T, f_neg) T);
+for_each_form!(prefix!("!" Not::not [] bool, f_logical_not) bool);
+
+macro_rules! logic {
+    ($symbol:literal $operator:ident::$method:ident $tensor:ident $number:ident $form:ty) => {
+        impl<S: Shape, D: Device, R: Operand<S, bool, D, Own = bool>> ops::$operator<R> for $form {
+            type Output = Tensor<R::Shape, bool, R::Device>;
+
+            #[inline]
+            #[track_caller]
+            fn $method(self, other: R) -> Self::Output {
+                self.combine($symbol, &other, None, |a, b| a.$tensor(b), |a, b| a.$number(b))
+                    .or_panic()
+            }
+        }
+    };
+}
+for_each_form!(logic!("&" BitAnd::bitand f_bitwise_and_tensor f_bitwise_and) bool);
+for_each_form!(logic!("|" BitOr::bitor f_bitwise_or_tensor f_bitwise_or) bool);
+for_each_form!(logic!("^" BitXor::bitxor f_bitwise_xor_tensor f_bitwise_xor) bool);
+
+macro_rules! assignments {
+    ($(
+        $symbol:literal $operator:ident::$method:ident, $plain:ident::$plain_method:ident,
+        $tensor:ident, $number:ident;
+    )*) => {$(
+        /// Replaces the tensor with the result, so its views and its history keep the old values.
+        impl<S: Shape, T: DType, D: Device, R> ops::$operator<R> for Tensor<S, T, D>
+        where
+            for<'a> &'a Self: ops::$plain<R, Output = Self>,
+        {
+            #[inline]
+            #[track_caller]
+            fn $method(&mut self, other: R) {
+                *self = ops::$plain::$plain_method(&*self, other);
+            }
+        }
+
+        /// Updates the elements in place, unseen by autograd, as a training step does.
+        impl<S: Shape, T: Float, D: Device, R> ops::$operator<R> for Parameter<S, T, D>
+        where
+            R: Operand<S, T, D, Shape = S>,
+        {
+            #[track_caller]
+            fn $method(&mut self, other: R) {
+                let _untracked = tch::no_grad_guard();
+                let mut target = self.as_tch().shallow_clone();
+                match other.side().0 {
+                    Value::Number(number) => {
+                        run($symbol, &[&self.handle], || Ok(target.$number(number).map(drop)?))
+                    }
+                    Value::Tensor(other, _) => {
+                        let inputs = [&self.handle, other];
+                        run($symbol, &inputs, || {
+                            target.$tensor(&other.tch).map(drop).map_err(|e| explain(&inputs, e))
+                        })
+                    }
+                }
+                .or_panic();
+            }
+        }
+    )*};
+}
+
+assignments! {
+    "+=" AddAssign::add_assign, Add::add, f_add_, f_add_scalar_;
+    "-=" SubAssign::sub_assign, Sub::sub, f_sub_, f_sub_scalar_;
+    "*=" MulAssign::mul_assign, Mul::mul, f_mul_, f_mul_scalar_;
+    "/=" DivAssign::div_assign, Div::div, f_div_, f_div_scalar_;
+}

@@ -29,6 +29,7 @@ pub use select::*;
 pub use shape::*;
 pub use tch;
 pub use tensor::*;
+pub use typetorch_macros::Axis;
 
 pub mod prelude;
 pub mod rules;

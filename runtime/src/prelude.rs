@@ -5,9 +5,10 @@ pub use crate::{AnyDevice, Cpu, CpuN, Cuda, Device, Mps, StaticDevice};
 pub use crate::{select_device, with_device};
 
 // Dtypes, shapes and tensors.
-pub use crate::{AnyDType, DType, Elem, Float, bf16, f16};
-pub use crate::{AnyShape, Batch, Const, Dim, Dyn, S1, S2, Shape};
-pub use crate::{Parameter, Tensor};
+pub use crate::{AnyDType, DType, Elem, Float, Numeric, bf16, f16, with_dtype};
+pub use crate::{AnyShape, EndsWith, S1, S2, S3, S4, S5, S6, Shape, shape, with_shape};
+pub use crate::{At, Axis, Batch, Const, Dim, Dyn, Last, One, at, axis, to, total};
+pub use crate::{Parameter, Tensor, manual_seed, no_grad};
 
 // Trees and moves.
 pub use crate::tch;

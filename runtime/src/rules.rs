@@ -6,9 +6,20 @@
 pub use crate::device::same::SameDevice;
 pub use crate::dtype::promote::{Promote, SameDType};
 pub use crate::shape::broadcast::Broadcast;
+pub use crate::shape::length::{Index, Length};
 pub use crate::shape::locate::{AxisAt, Has, InsertAt};
 pub use crate::shape::matmul::{Matmul, Transpose};
 pub use crate::shape::same::{Relabel, SameShape};
-pub use crate::shape::length::{Index, Length};
 pub use crate::tensor::data::{ArrayShape, FromElements, Nested};
 pub use crate::tensor::operand::Operand;
+
+/// What the expansions of the shape and dispatch macros use.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::shape::check::{InRange, Joined, Reshaped};
+    pub use crate::shape::check::{
+        index as check_index, reshape as check_reshape, total as check_total,
+    };
+    pub use crate::shape::width::{Single, Width};
+    pub use crate::tensor::dispatch::{has_shape, unlisted_dtype, unlisted_shape};
+}

@@ -2,8 +2,8 @@
 
 mod any;
 mod backend;
-mod status;
 pub(crate) mod same;
+mod status;
 mod typed;
 
 pub use any::AnyDevice;

@@ -16,8 +16,8 @@ macro_rules! to {
     ($($axes:tt)*) => {{
         struct Reshape<A, B>(A, B);
         impl<A: $crate::Shape, B: $crate::Shape> Reshape<A, B> {
-            const OK: ::core::marker::PhantomData<$crate::__private::Reshaped<A, B>> =
-                $crate::__private::check_reshape(A::AXES, B::AXES);
+            const OK: ::core::marker::PhantomData<$crate::rules::__private::Reshaped<A, B>> =
+                $crate::rules::__private::check_reshape(A::AXES, B::AXES);
         }
         match ::core::marker::PhantomData {
             checked @ Reshape::<_, $crate::shape![$($axes)*]>::OK => checked,
@@ -31,8 +31,8 @@ macro_rules! at {
     ($index:expr) => {{
         struct Select<A, const I: i64>(A);
         impl<A: $crate::Dim, const I: i64> Select<A, I> {
-            const OK: ::core::marker::PhantomData<$crate::__private::InRange<A, I>> =
-                $crate::__private::check_index(I, A::SPEC);
+            const OK: ::core::marker::PhantomData<$crate::rules::__private::InRange<A, I>> =
+                $crate::rules::__private::check_index(I, A::SPEC);
         }
         match ::core::marker::PhantomData {
             checked @ Select::<_, { $index as i64 }>::OK => checked,
@@ -46,8 +46,8 @@ macro_rules! total {
     ($length:expr) => {{
         struct Cat<A, B, const N: usize>(A, B);
         impl<A: $crate::Dim, B: $crate::Dim, const N: usize> Cat<A, B, N> {
-            const OK: ::core::marker::PhantomData<$crate::__private::Joined<A, B, N>> =
-                $crate::__private::check_total(A::SPEC, B::SPEC, N);
+            const OK: ::core::marker::PhantomData<$crate::rules::__private::Joined<A, B, N>> =
+                $crate::rules::__private::check_total(A::SPEC, B::SPEC, N);
         }
         match ::core::marker::PhantomData {
             checked @ Cat::<_, _, { $length }>::OK => checked,
@@ -89,7 +89,8 @@ pub(crate) const fn settled_sizes(
 ) -> Option<[i64; 6]> {
     let (Some(from), Some(to)) = (from, to) else { return None };
     let have = fixed_elements(from);
-    if have == 0 || have != fixed_elements(to) || has_free_axis(from, to) || has_free_axis(to, from) {
+    if have == 0 || have != fixed_elements(to) || has_free_axis(from, to) || has_free_axis(to, from)
+    {
         return None;
     }
     let (mut sizes, mut inferred, mut i) = ([-1; 6], 0, 0);
@@ -199,7 +200,10 @@ pub(crate) const fn permutation(positions: &[i64]) {
     while i < positions.len() {
         let position = positions[i].rem_euclid(positions.len() as i64);
         if seen & (1 << position) != 0 {
-            Text::new("cannot permute: axis ").number(position as i128).text(" is listed twice").fail();
+            Text::new("cannot permute: axis ")
+                .number(position as i128)
+                .text(" is listed twice")
+                .fail();
         }
         seen |= 1 << position;
         i += 1;

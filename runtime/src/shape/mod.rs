@@ -10,6 +10,7 @@ pub(crate) mod same;
 mod spec;
 pub(crate) mod table;
 pub(crate) mod tuple;
+pub(crate) mod width;
 
 pub use dim::{Axis, Batch, Const, Dim, Dyn, One, StaticDim};
 pub use locate::{At, Last, Named, axis};

@@ -81,7 +81,10 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     ///
     /// No leaf's `grad` changes, and the result can itself be differentiated.
     #[track_caller]
-    pub fn gradient<R: Shape, U: Float, E: Device>(&self, input: &Tensor<R, U, E>) -> Tensor<R, U, E>
+    pub fn gradient<R: Shape, U: Float, E: Device>(
+        &self,
+        input: &Tensor<R, U, E>,
+    ) -> Tensor<R, U, E>
     where
         S: SameShape<()>,
         T: Float,
@@ -99,7 +102,10 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
 
     fn differentiable(&self) -> Result<&tch::Tensor> {
         if self.numel() != 1 {
-            return Err(shape_error(format!("shape `{:?}` does not match shape `[]`", self.shape())));
+            return Err(shape_error(format!(
+                "shape `{:?}` does not match shape `[]`",
+                self.shape()
+            )));
         }
         if !self.requires_grad() {
             let message = "nothing to differentiate: the tensor was computed from no trainable \

@@ -29,7 +29,7 @@ macro_rules! with_dtype {
                 $crate::__narrowed!(tensor.narrow_dtype::<$dtype>(), $typed, $body)
             } else)+ {
                 let listed = [$(<$dtype as $crate::DType>::KIND),+];
-                ::core::result::Result::Err($crate::__private::unlisted_dtype(tensor.dtype(), &listed))
+                ::core::result::Result::Err($crate::rules::__private::unlisted_dtype(tensor.dtype(), &listed))
             }
         }
     };
@@ -64,11 +64,11 @@ macro_rules! with_dtype {
 macro_rules! with_shape {
     ($tensor:expr, [$($shape:ty),+ $(,)?], |$typed:pat_param| $body:expr $(,)?) => {
         match &$tensor {
-            tensor => $(if $crate::__private::has_shape::<$shape>(tensor.as_tch()) {
+            tensor => $(if $crate::rules::__private::has_shape::<$shape>(tensor.as_tch()) {
                 $crate::__narrowed!(tensor.narrow_shape::<$shape>(), $typed, $body)
             } else)+ {
                 let listed = [$(<$shape as $crate::Shape>::AXES),+];
-                ::core::result::Result::Err($crate::__private::unlisted_shape(tensor.as_tch(), &listed))
+                ::core::result::Result::Err($crate::rules::__private::unlisted_shape(tensor.as_tch(), &listed))
             }
         }
     };

@@ -62,7 +62,9 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
             Placement::Scoped => "only a replica's own device value names it: move the tensor \
                                   there, or use `narrow_shape` and `narrow_dtype`"
                 .into(),
-            _ => return Tensor::from_tch_on(self.as_tch().shallow_clone(), E::assume(found, Token)),
+            _ => {
+                return Tensor::from_tch_on(self.as_tch().shallow_clone(), E::assume(found, Token));
+            }
         };
         Err(Error::new(ErrorKind::Device, refusal))
     }
@@ -107,4 +109,3 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         self.unary("cast_like", |x| x.f_to_kind(other.as_tch().f_kind()?))
     }
 }
-

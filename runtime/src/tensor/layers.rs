@@ -18,7 +18,11 @@ use crate::sys::inspect::inspect;
 const IGNORED: i64 = -100;
 
 fn expect_same(a: &[i64], b: &[i64]) -> Result<()> {
-    if a == b { Ok(()) } else { Err(shape_error(format!("shape `{a:?}` does not match shape `{b:?}`"))) }
+    if a == b {
+        Ok(())
+    } else {
+        Err(shape_error(format!("shape `{a:?}` does not match shape `{b:?}`")))
+    }
 }
 
 impl<N: Dim, W: Dim, T: DType, D: Device> Tensor<(N, W), T, D> {
@@ -43,7 +47,8 @@ impl<N: Dim, W: Dim, T: DType, D: Device> Tensor<(N, W), T, D> {
     where
         D: SameDevice<E>,
     {
-        let op = || Ok(tch::Tensor::f_embedding(self.as_tch(), indices.as_tch(), -1, false, false)?);
+        let op =
+            || Ok(tch::Tensor::f_embedding(self.as_tch(), indices.as_tch(), -1, false, false)?);
         apply("embedding", &[&self.handle, &indices.handle], op)
     }
 }
@@ -104,10 +109,17 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     {
         apply("cross_entropy", &[&self.handle, &targets.handle], || {
             let (logits, targets) = (self.as_tch(), targets.as_tch());
-            let (classes, own, wanted) = (self.handle.length(-1)?, inspect(logits)?, inspect(targets)?);
+            let (classes, own, wanted) =
+                (self.handle.length(-1)?, inspect(logits)?, inspect(targets)?);
             expect_same(&own.sizes()[..own.sizes().len() - 1], wanted.sizes())?;
             let loss = |logits: &tch::Tensor, targets: &tch::Tensor| {
-                logits.f_cross_entropy_loss::<&tch::Tensor>(targets, None, Reduction::Mean, IGNORED, 0.0)
+                logits.f_cross_entropy_loss::<&tch::Tensor>(
+                    targets,
+                    None,
+                    Reduction::Mean,
+                    IGNORED,
+                    0.0,
+                )
             };
             // With more than two axes, libtorch looks for the classes in the second.
             Ok(match wanted.sizes().len() {

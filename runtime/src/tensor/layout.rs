@@ -81,7 +81,10 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
 
     /// A view that repeats this tensor, by broadcasting, until it has `other`'s shape.
     #[track_caller]
-    pub fn expand_as<R: Shape, U: DType, E: Device>(&self, other: &Tensor<R, U, E>) -> Tensor<R, T, D>
+    pub fn expand_as<R: Shape, U: DType, E: Device>(
+        &self,
+        other: &Tensor<R, U, E>,
+    ) -> Tensor<R, T, D>
     where
         S: Broadcast<R>,
     {

@@ -23,8 +23,12 @@ macro_rules! for_each_form {
 
 /// The dtype of an operator's result, from the promoted dtype of its sides.
 macro_rules! outcome {
-    (promoted $dtype:ty) => { $dtype };
-    (real $dtype:ty) => { <$dtype as DType>::Real };
+    (promoted $dtype:ty) => {
+        $dtype
+    };
+    (real $dtype:ty) => {
+        <$dtype as DType>::Real
+    };
 }
 
 macro_rules! arithmetic {

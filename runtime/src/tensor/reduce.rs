@@ -112,7 +112,9 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         let (count, device) = (count.get(Token), self.handle.device);
         let (values, indices) = run("topk", &[&self.handle], || {
             let top = self.as_tch().f_topk(count, K, true, true);
-            top.map_err(|error| expect_span(&self.handle, K, 0, count).err().unwrap_or(error.into()))
+            top.map_err(|error| {
+                expect_span(&self.handle, K, 0, count).err().unwrap_or(error.into())
+            })
         })
         .or_panic();
         (Tensor::assume(values, device), Tensor::assume(indices, device))

@@ -108,9 +108,10 @@ impl BackendStatus {
                  rebuild the program with LIBTORCH set to the libtorch that it runs with",
                 self.library.unwrap_or_default()
             ),
-            Cause::NoDriver => "no usable driver was found; install or update the card's driver, \
-                                and in a container pass the card in"
-                .into(),
+            Cause::NoDriver => format!(
+                "no usable {name} driver was found; install or update the card's driver, \
+                 and in a container pass the card in"
+            ),
             Cause::Hidden => "every card is hidden; unset the variable or list a card".into(),
             Cause::NoDevice => {
                 format!("no {name} device was found; check that this machine or container has one")

@@ -1,6 +1,7 @@
 // Reads a tensor's metadata in one call.
 #include "bridge.h"
 
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
 
 // `sys::Facts`, which documents the fields.
@@ -24,6 +25,18 @@ struct Facts {
   bool computed;
   bool has_gradient;
 };
+
+// A view's `_base` is the root of its chain of views. If that root takes no gradient, as after
+// `reshape(..).set_requires_grad(true)`, the tensor that does is at the end of the view's history.
+static const void *base_of(const at::Tensor &view, torch::autograd::Node *node) {
+  if (!view._base().requires_grad()) {
+    while (node && node->num_outputs() == 1) node = node->next_edge(0).function.get();
+    if (auto *leaf = dynamic_cast<torch::autograd::AccumulateGrad *>(node)) {
+      return leaf->variable.unsafeGetTensorImpl();
+    }
+  }
+  return view._base().unsafeGetTensorImpl();
+}
 
 extern "C" char *tt_inspect(const at::Tensor *tensor, Facts *facts) {
   return guarded([&] {
@@ -54,7 +67,7 @@ extern "C" char *tt_inspect(const at::Tensor *tensor, Facts *facts) {
       facts->computed = meta->grad_fn_ != nullptr;
       facts->trainable = meta->requires_grad_ && !facts->computed;
       facts->has_gradient = meta->grad_.defined();
-      if (tensor->is_view()) facts->base = tensor->_base().unsafeGetTensorImpl();
+      if (tensor->is_view()) facts->base = base_of(*tensor, meta->grad_fn_.get());
     }
   });
 }

@@ -2,6 +2,9 @@
 //! parameters.
 #![deny(unsafe_code)]
 
+// The derives name this crate, also where it uses them itself.
+extern crate self as typetorch;
+
 // Each group of modules uses only those above it.
 
 // Vocabulary.
@@ -21,15 +24,41 @@ mod select;
 mod parameter;
 mod tensor;
 
+// Models as trees, the engine that copies their leaves, and the calls built on the two.
+mod moves;
+mod transfer;
+mod tree;
+
+// Working with a model's parameters.
+mod parameters;
+
 pub use device::*;
 pub use dtype::*;
 pub use error::{Error, ErrorKind, Result};
+pub use moves::{Convert, DeviceOf, Devices, DevicesOf, OnDevice, OnDevices, Pairwise};
+pub use moves::{Rejected, ReplaceDevice, Replicate, ToDevice, convert};
 pub use parameter::Parameter;
+pub use parameters::*;
 pub use select::*;
 pub use shape::*;
 pub use tch;
 pub use tensor::*;
-pub use typetorch_macros::Axis;
+pub use tree::{Leaf, LeafRequest, Mode};
+pub use typetorch_macros::{Axis, Parameters, Replicate, ToDevice, boxed};
 
 pub mod prelude;
 pub mod rules;
+
+/// What generated code needs. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use std::boxed::Box;
+
+    pub use crate::moves::{Boxable, MapBatch, MapDevice, ReplicateBounded, Rewrite, retag_boxed};
+    pub use crate::tree::field::{AsPlain, probe, probe_skipped, probe_split};
+    pub use crate::tree::field::{retag_device, walk_fields, walk_fields_mut};
+    pub use crate::tree::{
+        Change, Context, Label, Moves, Names, Path, Retag, Visit, VisitMut, Walk,
+    };
+    pub use crate::tree::{retag_leaf, walk_leaf};
+}

@@ -11,4 +11,4 @@ pub use crate::{At, Axis, Batch, Const, Dim, Dyn, Last, One, at, axis, to, total
 pub use crate::{Parameter, Tensor, manual_seed, no_grad};
 
 // Trees and moves.
-pub use crate::tch;
+pub use crate::{Convert, DeviceOf, DevicesOf, Mode, Parameters, Replicate, ToDevice, tch};

@@ -4,8 +4,13 @@
 //! a type.
 #![allow(unsafe_code)]
 
+pub(crate) mod autograd;
 pub(crate) mod backend;
+pub(crate) mod block;
+pub(crate) mod bytes;
 pub(crate) mod inspect;
+pub(crate) mod stream;
+pub(crate) mod threads;
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -34,6 +39,20 @@ fn take_error(status: Status) -> Error {
         free(status.0.cast());
         error
     }
+}
+
+/// Owns the tensor that a bridge function makes.
+///
+/// # Safety
+/// Unless it fails, `make` must write a pointer from C++'s `new at::Tensor` to its argument.
+#[inline]
+unsafe fn new_tensor(
+    make: impl FnOnce(*mut *mut torch_sys::C_tensor) -> Status,
+) -> Result<tch::Tensor> {
+    let mut tensor = std::ptr::null_mut();
+    check(make(&raw mut tensor))?;
+    // SAFETY: by the caller's guarantee; tch frees it with `delete`.
+    Ok(unsafe { tch::Tensor::from_ptr(tensor) })
 }
 
 /// A `c10::Device`.

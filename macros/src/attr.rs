@@ -1,0 +1,182 @@
+//! Reads `#[typetorch(..)]` attributes, and reports each wrong, repeated or misplaced one.
+
+use proc_macro2::Span;
+use syn::ext::IdentExt;
+use syn::parse::ParseStream;
+use syn::{Attribute, Ident, LitStr, Meta, Token};
+
+use crate::errors::Errors;
+
+/// What an attribute stands on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Item,
+    Variant,
+    Field,
+    TypeParameter,
+    OtherParameter,
+}
+
+/// Each key, where it belongs, and how it is written.
+const KEYS: [(&str, Place, &str); 13] = [
+    ("crate", Place::Item, "crate = path"),
+    ("leaf", Place::Item, "leaf"),
+    ("skip", Place::Field, "skip"),
+    ("unchecked", Place::Field, "skip, unchecked"),
+    ("rename", Place::Field, "rename = \"name\""),
+    ("flatten", Place::Field, "flatten"),
+    ("transient", Place::Field, "transient"),
+    ("split", Place::Field, "split"),
+    ("copy", Place::Field, "copy"),
+    ("device", Place::TypeParameter, "device"),
+    ("float", Place::TypeParameter, "float"),
+    ("batch", Place::TypeParameter, "batch"),
+    ("fixed", Place::TypeParameter, "fixed"),
+];
+
+impl Place {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Item => "the struct or enum",
+            Self::Variant => "a variant",
+            Self::Field => "a field",
+            Self::TypeParameter => "a type parameter",
+            Self::OtherParameter => "a const or lifetime parameter",
+        }
+    }
+
+    /// What can be written here.
+    fn advice(self) -> String {
+        let keys: Vec<_> =
+            KEYS.iter().filter(|key| key.1 == self).map(|key| format!("`{}`", key.2)).collect();
+        match keys.split_last() {
+            Some((last, others)) => {
+                format!("{} takes {} or {last}", self.name(), others.join(", "))
+            }
+            None => format!("{} takes none", self.name()),
+        }
+    }
+}
+
+/// The valid keys that stand in one place.
+#[derive(Default)]
+pub struct Attrs {
+    keys: Vec<Ident>,
+    pub rename: Option<LitStr>,
+    pub krate: Option<syn::Path>,
+}
+
+impl Attrs {
+    pub fn parse(attributes: &[Attribute], place: Place, errors: &mut Errors) -> Self {
+        let mut attrs = Self::default();
+        for attribute in
+            attributes.iter().filter(|attribute| attribute.path().is_ident("typetorch"))
+        {
+            let parsed = match &attribute.meta {
+                Meta::List(list) if !list.tokens.is_empty() => {
+                    list.parse_args_with(|input: ParseStream| {
+                        while !input.is_empty() {
+                            errors.keep(attrs.parse_key(input, place));
+                            skip_past_comma(input)?;
+                        }
+                        Ok(())
+                    })
+                }
+                other => Err(syn::Error::new_spanned(
+                    other,
+                    format!("write `#[typetorch(..)]`: {}", place.advice()),
+                )),
+            };
+            errors.keep(parsed);
+        }
+        attrs.refuse_conflicts(errors);
+        attrs
+    }
+
+    fn parse_key(&mut self, input: ParseStream, place: Place) -> syn::Result<()> {
+        let key = Ident::parse_any(input)
+            .map_err(|error| syn::Error::new(error.span(), place.advice()))?;
+        let refuse = |message: String| syn::Error::new(key.span(), message);
+        let Some(&(name, home, form)) = KEYS.iter().find(|(name, ..)| key == name) else {
+            return Err(refuse(format!("unknown typetorch attribute `{key}`: {}", place.advice())));
+        };
+        if home != place {
+            return Err(refuse(format!(
+                "`{name}` belongs on {}, not on {}",
+                home.name(),
+                place.name()
+            )));
+        }
+        if self.has(name) {
+            return Err(refuse(format!("`{name}` is given twice: remove one")));
+        }
+        let malformed = || refuse(format!("write `#[typetorch({form})]`"));
+        let equals = || input.parse::<Token![=]>();
+        match name {
+            "rename" => {
+                self.rename = Some(equals().and_then(|_| input.parse()).map_err(|_| malformed())?)
+            }
+            "crate" => {
+                self.krate =
+                    Some(equals().and_then(|_| parse_crate(input)).map_err(|_| malformed())?)
+            }
+            _ => {}
+        }
+        if !(input.is_empty() || input.peek(Token![,])) {
+            return Err(malformed());
+        }
+        self.keys.push(key);
+        Ok(())
+    }
+
+    fn refuse_conflicts(&self, errors: &mut Errors) {
+        const EXCLUSIVE: [&[&str]; 4] = [
+            &["skip", "rename", "flatten"],
+            &["skip", "split", "copy"],
+            &["skip", "transient"],
+            &["device", "float", "batch", "fixed"],
+        ];
+        for group in EXCLUSIVE {
+            let mut given = self.keys.iter().filter(|key| group.iter().any(|name| *key == name));
+            if let (Some(first), Some(second)) = (given.next(), given.next()) {
+                errors.push(second.span(), format!("`{second}` contradicts `{first}`: remove one"));
+            }
+        }
+        if let (Some(span), false) = (self.span("unchecked"), self.has("skip")) {
+            errors
+                .push(span, "`unchecked` qualifies `skip`: write `#[typetorch(skip, unchecked)]`");
+        }
+        if let Some(name) =
+            self.rename.as_ref().filter(|name| name.value().split('.').any(str::is_empty))
+        {
+            errors.push(
+                name.span(),
+                "a name cannot have an empty part; `#[typetorch(flatten)]` leaves a name out",
+            );
+        }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.span(key).is_some()
+    }
+
+    fn span(&self, key: &str) -> Option<Span> {
+        self.keys.iter().find(|given| *given == key).map(Ident::span)
+    }
+}
+
+/// A path, bare or, as serde has it, in quotes.
+pub fn parse_crate(input: ParseStream) -> syn::Result<syn::Path> {
+    if input.peek(LitStr) {
+        input.parse::<LitStr>()?.parse()
+    } else {
+        syn::Path::parse_mod_style(input)
+    }
+}
+
+fn skip_past_comma(input: ParseStream) -> syn::Result<()> {
+    while !input.is_empty() && input.parse::<Option<Token![,]>>()?.is_none() {
+        input.parse::<proc_macro2::TokenTree>()?;
+    }
+    Ok(())
+}

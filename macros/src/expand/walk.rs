@@ -1,0 +1,66 @@
+//! The impl of `Walk`, which `ToDevice` and `Parameters` each write for their own mode.
+
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote};
+
+use super::fields::{Treatment, bind, match_variants};
+use super::{local, requirements};
+use crate::ast::{Body, Item};
+
+pub fn expand(item: &Item, mode: &str) -> TokenStream {
+    let krate = &item.krate;
+    let private = quote!(#krate::__private);
+    let (at, visit, mode) = (local("at"), local("visit"), format_ident!("{mode}"));
+    let done = quote!(::core::result::Result::Ok(()));
+
+    let (walk, walk_mut) = match &item.body {
+        Body::Leaf if mode == "Moves" => (quote!(#private::walk_leaf(self, #at, #visit)), done),
+        Body::Leaf | Body::Broken => (done.clone(), done),
+        Body::Variants(variants) => {
+            let (mut arms, mut mut_arms) = (Vec::new(), Vec::new());
+            for variant in variants {
+                let (pattern, fields) = bind(item, variant);
+                let (mut checks, mut nodes, mut mut_nodes) = (Vec::new(), Vec::new(), Vec::new());
+                for field in &fields {
+                    let (access, label, name) = (field.access(&mode), field.label(), &field.name);
+                    match field.treatment() {
+                        Treatment::Walked => {
+                            nodes.push(quote!(#access.node(#label, #name)));
+                            mut_nodes.push(quote!(#access.node_mut(#label, #name)));
+                        }
+                        Treatment::Skipped => checks.push(access),
+                        Treatment::Device | Treatment::Unchecked => {}
+                    }
+                }
+                arms.push(quote!(#pattern => {
+                    #(#checks;)*
+                    #private::walk_fields::<#private::#mode>(&[#(#nodes),*], #at, #visit)
+                }));
+                mut_arms.push(quote!(#pattern => {
+                    #private::walk_fields_mut::<#private::#mode, _>([#(#mut_nodes),*], #at, #visit)
+                }));
+            }
+            (match_variants(quote!(self), &arms), match_variants(quote!(self), &mut_arms))
+        }
+    };
+
+    let declarations = item.generics.declarations();
+    let (ty, predicates) = item.generics.instance(|_| None);
+    let requirements = requirements(item, quote!(#private::Walk<#private::#mode>), false);
+    quote! {
+        #[automatically_derived]
+        impl<#declarations> #private::Walk<#private::#mode> for #ty where #predicates #requirements {
+            fn walk(&self, #at: &#private::Path<'_>, #visit: &mut #private::Visit<'_>) -> #krate::Result<()> {
+                #walk
+            }
+
+            fn walk_mut<'__leaf>(
+                &'__leaf mut self,
+                #at: &#private::Path<'_>,
+                #visit: &mut #private::VisitMut<'__leaf, '_>,
+            ) -> #krate::Result<()> {
+                #walk_mut
+            }
+        }
+    }
+}

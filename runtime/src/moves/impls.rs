@@ -1,0 +1,119 @@
+//! What moves make of the types of leaves, containers and plain data.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::hash::{BuildHasher, Hash};
+use std::marker::PhantomData;
+use std::sync::{Mutex, OnceLock, RwLock};
+
+use super::{MapDevice, MapShape, Replicate, Rewrite, ToDevice};
+use crate::device::Device;
+use crate::dtype::{DType, Float};
+use crate::parameter::Parameter;
+use crate::shape::Shape;
+use crate::tensor::Tensor;
+use crate::tree::{self, Key, Mode};
+
+macro_rules! leaves {
+    ($($leaf:ident)*) => {$(
+        impl<S: Shape, T: DType, D: Device> ToDevice for $leaf<S, T, D> {
+            type On<E: Device> = $leaf<S, T, E>;
+            type As<U: Float> = $leaf<S, T::Cast<U>, D>;
+            type DeviceList<Rest> = (D, Rest);
+        }
+
+        impl<S: Shape, T: DType, D: Device> Replicate for $leaf<S, T, D> {}
+
+        #[diagnostic::do_not_recommend]
+        impl<R: MapShape<S, S1> + MapDevice<D>, S: Shape, S1: Shape, T: DType, D: Device, D1: Device>
+            Rewrite<R, $leaf<S1, T, D1>> for $leaf<S, T, D>
+        {
+            type Out = $leaf<<R as MapShape<S, S1>>::Out, T, <R as MapDevice<D>>::Out>;
+        }
+    )*};
+}
+leaves!(Tensor Parameter);
+
+macro_rules! unchanged {
+    ($([$($generics:tt)*] $plain:ty;)*) => {$(
+        impl<$($generics)*> ToDevice for $plain {
+            type On<D: Device> = Self;
+            type As<T: Float> = Self;
+            type DeviceList<Rest> = Rest;
+        }
+
+        impl<$($generics)*> Replicate for $plain {}
+
+        impl<$($generics)* R> Rewrite<R> for $plain {
+            type Out = Self;
+        }
+    )*};
+}
+tree::for_plain_types!(unchanged);
+tree::for_rebuilt_types!(unchanged);
+unchanged! {
+    [] tch::Tensor;
+    [] Mode;
+    [] Box<str>;
+    [P: ?Sized,] PhantomData<P>;
+}
+
+type Slice<T> = Box<[T]>;
+type Array<T, const N: usize> = [T; N];
+type Hashed<T, K, H> = HashMap<K, T, H>;
+type Sorted<T, K> = BTreeMap<K, T>;
+
+/// Containers, each named with the type of its items first.
+macro_rules! containers {
+    ($([$($generics:tt)*] $name:ident<_ $(, $rest:ident)*>;)*) => {$(
+        impl<A: ToDevice, $($generics)*> ToDevice for $name<A $(, $rest)*> {
+            type On<D: Device> = $name<A::On<D> $(, $rest)*>;
+            type As<T: Float> = $name<A::As<T> $(, $rest)*>;
+            type DeviceList<Rest> = A::DeviceList<Rest>;
+        }
+
+        impl<A: Replicate, $($generics)*> Replicate for $name<A $(, $rest)*> {}
+
+        impl<R, A: Rewrite<R, B>, B, $($generics)*> Rewrite<R, $name<B $(, $rest)*>> for $name<A $(, $rest)*> {
+            type Out = $name<A::Out $(, $rest)*>;
+        }
+    )*};
+}
+
+containers! {
+    [] Option<_>;
+    [] Box<_>;
+    [] Vec<_>;
+    [] VecDeque<_>;
+    [] Slice<_>;
+    [const N: usize] Array<_, N>;
+    [K: Key + Eq + Hash, H: BuildHasher + Clone] Hashed<_, K, H>;
+    [K: Key + Ord] Sorted<_, K>;
+    [] RefCell<_>;
+    [] Mutex<_>;
+    [] RwLock<_>;
+    [] OnceCell<_>;
+    [] OnceLock<_>;
+}
+
+macro_rules! device_list {
+    ($rest:ty;) => { $rest };
+    ($rest:ty; $first:ident $($others:ident)*) => { $first::DeviceList<device_list!($rest; $($others)*)> };
+}
+
+macro_rules! tuple {
+    ($(($index:tt $a:ident $b:ident))*) => {
+        impl<$($a: ToDevice),*> ToDevice for ($($a,)*) {
+            type On<D: Device> = ($($a::On<D>,)*);
+            type As<T: Float> = ($($a::As<T>,)*);
+            type DeviceList<Rest> = device_list!(Rest; $($a)*);
+        }
+
+        impl<$($a: Replicate),*> Replicate for ($($a,)*) {}
+
+        impl<R, $($a: Rewrite<R, $b>, $b),*> Rewrite<R, ($($b,)*)> for ($($a,)*) {
+            type Out = ($($a::Out,)*);
+        }
+    };
+}
+tree::for_tuples!(tuple);

@@ -1,0 +1,125 @@
+//! Copies of a value on several devices.
+
+use super::{Staging, ToDevice};
+use crate::device::Device;
+use crate::error::Result;
+use crate::tree::{Copying, Moves, Path, Request, Walk};
+
+/// A value that can be copied to several devices at once. Derive it beside [`ToDevice`].
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// #[derive(ToDevice, Replicate)]
+/// struct Scale<D: Device>(Parameter<S1<3>, f32, D>);
+///
+/// let scale = Scale(Parameter::new(Tensor::ones(Cpu)));
+/// let (a, b): (Scale<CpuN<1>>, Scale<CpuN<2>>) = scale.replicate((CpuN::<1>, CpuN::<2>))?;
+/// let many: Vec<Scale<AnyDevice>> = scale.replicate(&[AnyDevice::Cpu(1), AnyDevice::Cpu(2)])?;
+/// let (a, b): (Scale<Cpu>, Scale<CpuN<3>>) = (a, b).to_devices((Cpu, CpuN::<3>))?;
+/// # Ok::<(), typetorch::Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not implement `Replicate`",
+    note = "add `#[derive(Replicate)]` beside its `ToDevice`"
+)]
+pub trait Replicate: ToDevice {
+    /// One independent copy for each device: a tuple for a tuple of devices, a `Vec` for a list.
+    fn replicate<Ds: Devices>(&self, devices: Ds) -> Result<Ds::Copies<Self>> {
+        devices.copies(self)
+    }
+
+    /// For a tuple of values: a copy of each on the device at the same position.
+    fn to_devices<Ds: Pairwise<Self>>(&self, devices: Ds) -> Result<Ds::Out> {
+        devices.pairwise(self)
+    }
+}
+
+/// Several devices: a tuple of up to 12, each of its own type, or a slice, array or `Vec`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a list of devices",
+    note = "give a tuple such as `(Cuda::<0>, Cuda::<1>)` or a slice of `AnyDevice`; one device is `(device,)`"
+)]
+pub trait Devices {
+    /// A copy of `M` on each.
+    type Copies<M: ToDevice>;
+
+    #[doc(hidden)]
+    fn copies<M: ToDevice>(self, value: &M) -> Result<Self::Copies<M>>;
+}
+
+/// A tuple with one device for each value in the tuple `Values`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not have one device for each value in `{Values}`",
+    note = "`to_devices` takes a tuple of values to a tuple of devices of the same length"
+)]
+pub trait Pairwise<Values> {
+    /// Each value on its device.
+    type Out;
+
+    #[doc(hidden)]
+    fn pairwise(self, values: &Values) -> Result<Self::Out>;
+}
+
+macro_rules! lists {
+    ($([$($generics:tt)*] $list:ty;)*) => {$(
+        impl<D: Device, $($generics)*> Devices for $list {
+            type Copies<M: ToDevice> = Vec<M::On<D>>;
+
+            fn copies<M: ToDevice>(self, value: &M) -> Result<Self::Copies<M>> {
+                copies(value, &self)
+            }
+        }
+    )*};
+}
+
+lists! {
+    [] &[D];
+    [] &Vec<D>;
+    [] Vec<D>;
+    [const N: usize] &[D; N];
+    [const N: usize] [D; N];
+}
+
+fn copies<M: ToDevice, D: Device>(
+    value: &M,
+    devices: &(impl AsRef<[D]> + ?Sized),
+) -> Result<Vec<M::On<D>>> {
+    let mut staging = Staging::default();
+    let retag = |&device| staging.retag(value, &Path::ROOT, Request::to(device, Copying::Always));
+    let mut copies = devices.as_ref().iter().map(retag).collect::<Result<Vec<M::On<D>>>>()?;
+    staging.settle(
+        &mut copies.iter_mut().map(|copy| copy as &mut dyn Walk<Moves>).collect::<Vec<_>>(),
+    )?;
+    Ok(copies)
+}
+
+macro_rules! tuple {
+    ($(($index:tt $value:ident $device:ident))*) => {
+        impl<$($device: Device),*> Devices for ($($device,)*) {
+            type Copies<M: ToDevice> = ($(M::On<$device>,)*);
+
+            fn copies<M: ToDevice>(self, value: &M) -> Result<Self::Copies<M>> {
+                let mut staging = Staging::default();
+                let mut copies: Self::Copies<M> =
+                    ($(staging.retag(value, &Path::ROOT, Request::to(self.$index, Copying::Always))?,)*);
+                staging.settle(&mut [$(&mut copies.$index),*])?;
+                Ok(copies)
+            }
+        }
+
+        impl<$($value: ToDevice, $device: Device),*> Pairwise<($($value,)*)> for ($($device,)*) {
+            type Out = ($($value::On<$device>,)*);
+
+            fn pairwise(self, values: &($($value,)*)) -> Result<Self::Out> {
+                let mut staging = Staging::default();
+                let mut moved: Self::Out = ($(
+                    staging.retag(&values.$index, &Path::ROOT.index($index), Request::to(self.$index, Copying::Always))?,
+                )*);
+                staging.settle(&mut [&mut moved])?;
+                Ok(moved)
+            }
+        }
+    };
+}
+crate::tree::for_tuples!(tuple);

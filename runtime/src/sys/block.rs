@@ -1,0 +1,243 @@
+//! One allocation that several tensors share without being views of each other.
+//!
+//! Each tensor has its own storage object and version counter, so updating one in place does not
+//! disturb another's backward pass. Each holds a lease that keeps the block alive.
+
+use std::alloc::{self, Layout};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{ffi::c_void, ops::Range, ptr, slice};
+
+use memmap2::MmapMut;
+use tch::Kind;
+use torch_sys::C_tensor;
+
+use super::inspect::{Facts, inspect, scalar_type};
+use super::{Status, new_tensor};
+use crate::device::AnyDevice;
+use crate::error::{Error, ErrorKind, Result};
+
+unsafe extern "C" {
+    fn tt_adopt(
+        data: *mut u8,
+        bytes: usize,
+        lease: *mut c_void,
+        release: unsafe extern "C" fn(*mut c_void),
+        home: *const C_tensor,
+        scalar_type: i8,
+        sizes: *const i64,
+        strides: *const i64,
+        rank: usize,
+        trainable: bool,
+        out: *mut *mut C_tensor,
+    ) -> Status;
+}
+
+/// The size of a transparent huge page on x86-64, and on Arm with 4 KiB pages.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// The alignment of libtorch's own host tensors.
+pub(crate) const HOST_ALIGNMENT: usize = 64;
+
+pub(crate) struct Block {
+    start: *mut u8,
+    len: usize,
+    backing: Backing,
+}
+
+enum Backing {
+    Heap {
+        allocation: *mut u8,
+        layout: Layout,
+    },
+    /// Each huge page goes back to the system when the last tensor on it is dropped.
+    Pages {
+        map: MmapMut,
+        tenants: Box<[AtomicU32]>,
+    },
+    Torch(tch::Tensor),
+}
+
+// SAFETY: a block owns its memory, and libtorch frees a tensor on any thread.
+unsafe impl Send for Block {}
+// SAFETY: through `&Block`, only atomics are written, and the tensor's fixed metadata is read.
+unsafe impl Sync for Block {}
+
+/// The sizes and strides of a tensor whose elements fill one run of memory.
+#[derive(Clone, Copy)]
+pub(crate) enum Form<'a> {
+    /// Those of this dense tensor.
+    Like(&'a Facts<'a>),
+    RowMajor(&'a [i64]),
+}
+
+impl Form<'_> {
+    /// Saturates, so that no allocation can satisfy an absurd shape.
+    pub fn elements(self) -> usize {
+        match self {
+            Self::Like(facts) => facts.elements as usize,
+            Self::RowMajor(sizes) => {
+                sizes.iter().fold(1, |n, &size| n.saturating_mul(size as usize))
+            }
+        }
+    }
+}
+
+#[cold]
+fn out_of_memory(len: usize) -> Error {
+    Error::new(ErrorKind::OutOfMemory, format!("out of memory: the host refused {len} bytes"))
+}
+
+impl Block {
+    /// Host memory from the global allocator, with arbitrary contents.
+    pub fn heap(len: usize) -> Result<Self> {
+        // Aligning by hand keeps to `malloc`'s fast path.
+        let layout = Layout::array::<u8>(len.saturating_add(HOST_ALIGNMENT))
+            .map_err(|_| out_of_memory(len))?;
+        // SAFETY: the layout is not empty.
+        let allocation = unsafe { alloc::alloc(layout) };
+        if allocation.is_null() {
+            return Err(out_of_memory(len));
+        }
+        let start = allocation.wrapping_add(allocation.align_offset(HOST_ALIGNMENT));
+        Ok(Self { start, len, backing: Backing::Heap { allocation, layout } })
+    }
+
+    /// Fresh host memory that faults in a huge page at a time, where the system allows that.
+    pub fn pages(len: usize) -> Result<Self> {
+        let mut map =
+            MmapMut::map_anon(len.saturating_add(2 * HUGE_PAGE)).map_err(|_| out_of_memory(len))?;
+        let skip = map.as_ptr().align_offset(HUGE_PAGE);
+        // A last page that would stay mostly empty is left to small pages. This is only advice.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(
+            memmap2::Advice::HugePage,
+            skip,
+            (len + HUGE_PAGE * 7 / 8) / HUGE_PAGE * HUGE_PAGE,
+        );
+        let tenants = (0..len.div_ceil(HUGE_PAGE)).map(|_| AtomicU32::new(0)).collect();
+        Ok(Self {
+            start: map.as_mut_ptr().wrapping_add(skip),
+            len,
+            backing: Backing::Pages { map, tenants },
+        })
+    }
+
+    /// Memory from libtorch's allocator for `device`, and a tensor of bytes on all of it.
+    pub fn on_device(len: usize, device: AnyDevice) -> Result<(Self, tch::Tensor)> {
+        assert!(device != AnyDevice::Mps, "an MPS pointer is a handle, which cannot be offset");
+        let size = i64::try_from(len).map_err(|_| out_of_memory(len))?;
+        let bytes = tch::Tensor::f_empty([size], (Kind::Uint8, device.check_index()?.into()))?;
+        let start = inspect(&bytes)?.data;
+        Ok((Self { start, len, backing: Backing::Torch(bytes.shallow_clone()) }, bytes))
+    }
+
+    /// The memory of a host block, to be written before it is read.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        assert!(!matches!(self.backing, Backing::Torch(_)));
+        // SAFETY: the block owns `len` host bytes at `start`. No tensor is on them, since each
+        // would hold an `Arc` that rules out `&mut self`.
+        unsafe { slice::from_raw_parts_mut(self.start, self.len) }
+    }
+
+    /// A tensor on the bytes from `offset` on.
+    pub fn tensor(
+        self: &Arc<Self>,
+        offset: usize,
+        kind: Kind,
+        form: Form<'_>,
+        trainable: bool,
+    ) -> Result<tch::Tensor> {
+        let width = kind.elt_size_in_bytes();
+        let bytes = form.elements().saturating_mul(width);
+        assert!(offset.is_multiple_of(width) && offset.saturating_add(bytes) <= self.len);
+        let (sizes, strides) = match form {
+            Form::Like(facts) => {
+                assert!(facts.dense);
+                (facts.sizes(), facts.strides().as_ptr())
+            }
+            Form::RowMajor(sizes) => (sizes, ptr::null()),
+        };
+        let home = match &self.backing {
+            Backing::Torch(home) => home.as_ptr(),
+            _ => ptr::null(),
+        };
+        let lease = Box::into_raw(Box::new(Lease::new(self, offset..offset + bytes))).cast();
+        let (data, scalar) = (self.start.wrapping_add(offset), scalar_type(kind));
+        // SAFETY: the elements are dense and lie in the block, as asserted. The lease keeps them
+        // valid until the bridge passes it to `release`, which it does once, also on failure.
+        unsafe {
+            new_tensor(|out| {
+                tt_adopt(
+                    data,
+                    bytes,
+                    lease,
+                    release,
+                    home,
+                    scalar,
+                    sizes.as_ptr(),
+                    strides,
+                    sizes.len(),
+                    trainable,
+                    out,
+                )
+            })
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Backing::Heap { allocation, layout } = self.backing {
+            // SAFETY: `heap` allocated it with this layout.
+            unsafe { alloc::dealloc(allocation, layout) }
+        }
+    }
+}
+
+struct Lease {
+    block: Arc<Block>,
+    pages: Range<usize>,
+}
+
+impl Lease {
+    fn new(block: &Arc<Block>, bytes: Range<usize>) -> Self {
+        let mut pages = 0..0;
+        if let (Backing::Pages { tenants, .. }, false) = (&block.backing, bytes.is_empty()) {
+            pages = bytes.start / HUGE_PAGE..bytes.end.div_ceil(HUGE_PAGE);
+            for page in &tenants[pages.clone()] {
+                page.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        Self { block: Arc::clone(block), pages }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Backing::Pages { map, tenants } = &self.block.backing else { return };
+        // Only the first and last page can have other tenants, so the vacated ones are one run.
+        let vacated =
+            self.pages.clone().filter(|&page| tenants[page].fetch_sub(1, Ordering::AcqRel) == 1);
+        let Some((first, count)) = vacated
+            .fold(None, |run, page| Some(run.map_or((page, 1), |(first, n)| (first, n + 1))))
+        else {
+            return;
+        };
+        let offset = self.block.start.addr() - map.as_ptr().addr() + first * HUGE_PAGE;
+        #[cfg(unix)]
+        // SAFETY: no tensor is left on these pages, so nothing sees them turn to zeros.
+        let _ = unsafe {
+            map.unchecked_advise_range(
+                memmap2::UncheckedAdvice::DontNeed,
+                offset,
+                count * HUGE_PAGE,
+            )
+        };
+    }
+}
+
+unsafe extern "C" fn release(lease: *mut c_void) {
+    // SAFETY: libtorch calls a deleter once, with the context that `Block::tensor` boxed.
+    drop(unsafe { Box::from_raw(lease.cast::<Lease>()) });
+}

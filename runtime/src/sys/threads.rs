@@ -1,0 +1,49 @@
+//! libtorch's thread pool. A second pool would fight its spinning workers for the cores.
+
+use std::ffi::c_void;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Mutex, PoisonError};
+
+use super::{Status, check};
+use crate::error::Result;
+
+unsafe extern "C" {
+    fn tt_on_threads(
+        threads: i64,
+        work: unsafe extern "C" fn(*const c_void),
+        context: *const c_void,
+    ) -> Status;
+}
+
+type Work<'a> = &'a (dyn Fn() + Sync);
+
+unsafe extern "C" fn call(context: *const c_void) {
+    // SAFETY: `for_each` passes a `Work` that outlives the bridge call.
+    unsafe { (*context.cast::<Work<'_>>())() }
+}
+
+/// Runs `work` on each task, on as many threads as libtorch is set to use, until one fails.
+/// Each thread has a `State` of its own.
+pub(crate) fn for_each<Task: Send, State: Default>(
+    tasks: Vec<Task>,
+    work: impl Fn(Task, &mut State) -> Result<()> + Sync,
+) -> Result<()> {
+    let threads = tasks.len() as i64;
+    let queue = Mutex::new((tasks.into_iter(), Ok(Ok(()))));
+    let lock = || queue.lock().unwrap_or_else(PoisonError::into_inner);
+    let next = || lock().0.next();
+    let drain: Work<'_> = &|| {
+        // A panic must not unwind through C++, so it is carried back to the caller.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            let mut state = State::default();
+            std::iter::from_fn(next).try_for_each(|task| work(task, &mut state))
+        }));
+        if !matches!(outcome, Ok(Ok(()))) {
+            *lock() = (Vec::new().into_iter(), outcome);
+        }
+    };
+    // SAFETY: `drain` is `Sync`, does not unwind, and lives until every thread has returned.
+    check(unsafe { tt_on_threads(threads, call, (&raw const drain).cast()) })?;
+    let (_, outcome) = queue.into_inner().unwrap_or_else(PoisonError::into_inner);
+    outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
+}

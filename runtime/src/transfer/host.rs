@@ -1,0 +1,180 @@
+//! Copies and casts into host memory, on several threads.
+
+use std::{fs::File, io, mem};
+
+use tch::Kind;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::block::{Block, HUGE_PAGE};
+use crate::sys::{bytes, threads};
+
+/// Less work than this is not worth waking a thread for.
+const SMALLEST_TASK: usize = 64 << 10;
+
+/// Elements are gathered for a cast in pieces of this many bytes, which stay in a core's cache.
+const SCRATCH: usize = 128 << 10;
+
+/// A cast of at least this many bytes is worth a kernel call of its own.
+const OWN_CAST: usize = 16 << 10;
+
+/// Where bytes come from.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Memory(&'a [u8]),
+    /// Read, not mapped, so that a file that shrinks is an error and not a crash.
+    File {
+        file: &'a File,
+        offset: u64,
+    },
+}
+
+impl Source<'_> {
+    pub(super) fn skip(self, bytes: usize) -> Self {
+        match self {
+            Self::Memory(all) => Self::Memory(&all[bytes..]),
+            Self::File { file, offset } => Self::File { file, offset: offset + bytes as u64 },
+        }
+    }
+
+    fn read(self, to: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Memory(from) => to.copy_from_slice(&from[..to.len()]),
+            Self::File { file, offset } => {
+                read_at(file, to, offset).map_err(|error| match error.kind() {
+                    io::ErrorKind::UnexpectedEof => {
+                        Error::new(ErrorKind::Io, "the file shrank while it was being read")
+                    }
+                    _ => Error::new(ErrorKind::Io, format!("the file could not be read: {error}")),
+                })?
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_at(file: &File, to: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, to, offset)
+}
+
+/// A change of dtype, which may be none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Cast {
+    pub from: Kind,
+    pub to: Kind,
+}
+
+impl Cast {
+    /// How many source bytes give `bytes` of result.
+    fn source_len(self, bytes: usize) -> usize {
+        bytes / self.to.elt_size_in_bytes() * self.from.elt_size_in_bytes()
+    }
+
+    /// The narrower of the two dtypes: the one to send between devices.
+    pub fn wire(self) -> Kind {
+        if self.to.elt_size_in_bytes() < self.from.elt_size_in_bytes() {
+            self.to
+        } else {
+            self.from
+        }
+    }
+}
+
+/// Memory to fill, and where from.
+pub(super) struct Fill<'a> {
+    pub to: &'a mut [u8],
+    pub from: Source<'a>,
+}
+
+impl<'a> Fill<'a> {
+    /// Splits off up to `bytes` of the result.
+    fn take(&mut self, bytes: usize, cast: Cast) -> Self {
+        let bytes = bytes.min(self.to.len());
+        let (head, rest) = mem::take(&mut self.to).split_at_mut(bytes);
+        let head = Self { to: head, from: self.from };
+        *self = Self { to: rest, from: self.from.skip(cast.source_len(bytes)) };
+        head
+    }
+}
+
+/// Carries out `fills`, which are fastest in order of address.
+pub(super) fn fill(fills: &mut [Fill<'_>], cast: Cast) -> Result<()> {
+    let total: usize = fills.iter().map(|fill| fill.to.len()).sum();
+    if total < 2 * SMALLEST_TASK {
+        return run_task(fills, cast, &mut None);
+    }
+    // A task is an aligned stretch of the result, so that only one thread faults on each huge page.
+    let share = total / tch::get_num_threads().max(1) as usize;
+    let stretch = (share.next_power_of_two() / 2).clamp(SMALLEST_TASK, HUGE_PAGE);
+    let mut pieces = Vec::with_capacity(fills.len() + total / stretch + 1);
+    for fill in fills {
+        while !fill.to.is_empty() {
+            pieces.push(fill.take(stretch - fill.to.as_ptr().addr() % stretch, cast));
+        }
+    }
+    let stretch_of = |fill: &Fill<'_>| fill.to.as_ptr().addr() / stretch;
+    let tasks = pieces.chunk_by_mut(|a, b| stretch_of(a) == stretch_of(b)).collect();
+    threads::for_each(tasks, |task, scratch| run_task(task, cast, scratch))
+}
+
+fn run_task(fills: &mut [Fill<'_>], cast: Cast, scratch: &mut Option<Block>) -> Result<()> {
+    if cast.from == cast.to {
+        return fills.iter_mut().try_for_each(|fill| fill.from.read(fill.to));
+    }
+    let alone = fills.len() == 1;
+    let mut pending = Vec::new();
+    let widest = cast.from.elt_size_in_bytes().max(cast.to.elt_size_in_bytes());
+    let capacity = SCRATCH / widest * cast.to.elt_size_in_bytes();
+    let mut room = capacity;
+    for fill in fills {
+        if let (Source::Memory(from), true) = (fill.from, alone || fill.to.len() >= OWN_CAST) {
+            let from = &from[..cast.source_len(fill.to.len())];
+            bytes::cast(fill.to, cast.to, from, cast.from)?;
+            continue;
+        }
+        while !fill.to.is_empty() {
+            let piece = fill.take(room, cast);
+            room -= piece.to.len();
+            pending.push(piece);
+            if room == 0 {
+                cast_together(&mut pending, cast, scratch)?;
+                room = capacity;
+            }
+        }
+    }
+    cast_together(&mut pending, cast, scratch)
+}
+
+/// Gathers the sources of `pending`, casts them in one call, and empties the list.
+fn cast_together(
+    pending: &mut Vec<Fill<'_>>,
+    cast: Cast,
+    scratch: &mut Option<Block>,
+) -> Result<()> {
+    if pending.is_empty() {
+        return Ok(());
+    }
+    let scratch = match scratch {
+        Some(scratch) => scratch,
+        None => scratch.insert(Block::heap(2 * SCRATCH)?),
+    };
+    let (gathered, result) = scratch.bytes_mut().split_at_mut(SCRATCH);
+    let mut len = 0;
+    for fill in pending.iter() {
+        fill.from
+            .read(&mut gathered[cast.source_len(len)..cast.source_len(len + fill.to.len())])?;
+        len += fill.to.len();
+    }
+    let gathered = &gathered[..cast.source_len(len)];
+    if let [only] = &mut pending[..] {
+        bytes::cast(only.to, cast.to, gathered, cast.from)?;
+    } else {
+        bytes::cast(&mut result[..len], cast.to, gathered, cast.from)?;
+        let mut result = &*result;
+        for fill in pending.iter_mut() {
+            fill.to.copy_from_slice(&result[..fill.to.len()]);
+            result = &result[fill.to.len()..];
+        }
+    }
+    pending.clear();
+    Ok(())
+}

@@ -1,0 +1,189 @@
+//! The geometry of views in one storage: which share elements, and how little memory holds them.
+
+use std::ops::Range;
+
+use crate::sys::inspect::{Dims, Facts};
+
+/// Where a view's elements are in its storage, counted in elements of `width` bytes.
+#[derive(Clone, Debug)]
+pub(super) struct View {
+    pub offset: i64,
+    pub sizes: Dims,
+    pub strides: Dims,
+    pub width: i64,
+}
+
+impl View {
+    pub fn of(facts: &Facts<'_>, width: usize) -> Self {
+        Self {
+            offset: facts.offset,
+            sizes: facts.sizes().into(),
+            strides: facts.strides().into(),
+            width: width as i64,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sizes.contains(&0)
+    }
+
+    /// The axes along which the address changes, as (stride, size), finest first.
+    fn steps(&self) -> Vec<(i64, i64)> {
+        let axes = self.strides.iter().copied().zip(self.sizes.iter().copied());
+        let mut steps: Vec<_> = axes.filter(|&(stride, size)| stride > 0 && size > 1).collect();
+        steps.sort_unstable();
+        steps
+    }
+
+    /// From the first element to just past the last.
+    pub fn extent(&self) -> Range<i64> {
+        let reach: i64 = self.steps().iter().map(|(stride, size)| stride * (size - 1)).sum();
+        self.offset..self.offset + if self.is_empty() { 0 } else { reach + 1 }
+    }
+
+    fn bytes(&self) -> Range<i64> {
+        let extent = self.extent();
+        extent.start * self.width..extent.end * self.width
+    }
+
+    /// Whether `expand` made an axis repeat one element.
+    pub fn is_expanded(&self) -> bool {
+        self.strides.iter().zip(&self.sizes).any(|(&stride, &size)| stride == 0 && size > 1)
+    }
+
+    /// Whether its axes interleave, as the sliding windows of `unfold` do.
+    pub fn is_folded(&self) -> bool {
+        let mut reach = 0;
+        self.steps().into_iter().any(|(stride, size)| {
+            let inside = stride <= reach;
+            reach += stride * (size - 1);
+            inside
+        })
+    }
+
+    /// Calls `emit` with each unbroken run of the view's bytes.
+    fn runs(&self, mut emit: impl FnMut(Range<i64>)) {
+        let steps = self.steps();
+        let (mut length, mut outer) = (1, &steps[..]);
+        while let Some((&(stride, size), rest)) =
+            outer.split_first().filter(|((stride, _), _)| *stride <= length)
+        {
+            (length, outer) = (length + stride * (size - 1), rest);
+        }
+        for mut number in 0..outer.iter().map(|(_, size)| size).product() {
+            let mut start = self.offset;
+            for (stride, size) in outer {
+                start += number % size * stride;
+                number /= size;
+            }
+            emit(start * self.width..(start + length) * self.width);
+        }
+    }
+}
+
+/// Sets of indices that merge.
+pub(super) struct Sets(Vec<usize>);
+
+impl Sets {
+    pub fn new(len: usize) -> Self {
+        Self((0..len).collect())
+    }
+
+    pub fn find(&mut self, mut index: usize) -> usize {
+        while self.0[index] != index {
+            self.0[index] = self.0[self.0[index]];
+            index = self.0[index];
+        }
+        index
+    }
+
+    pub fn merge(&mut self, a: usize, b: usize) {
+        let (a, b) = (self.find(a), self.find(b));
+        self.0[a.max(b)] = a.min(b);
+    }
+}
+
+/// Calls `meet` on enough pairs of intersecting ranges to connect all that intersect.
+fn sweep(mut ranges: Vec<(Range<i64>, usize)>, mut meet: impl FnMut(usize, usize)) {
+    ranges.sort_unstable_by_key(|(range, _)| range.start);
+    let (mut end, mut owner) = (i64::MIN, 0);
+    for (range, index) in ranges {
+        if range.start < end {
+            meet(owner, index);
+        }
+        if range.end > end {
+            (end, owner) = (range.end, index);
+        }
+    }
+}
+
+/// Enough pairs of views that share an element to connect all that do.
+///
+/// Two columns of a matrix span the same bytes and share none, so views whose spans meet are then
+/// compared run by run.
+pub(super) fn overlapping_pairs(views: &[View]) -> Vec<(usize, usize)> {
+    let mut close = vec![false; views.len()];
+    let spans = views.iter().map(View::bytes).zip(0..).filter(|(span, _)| !span.is_empty());
+    sweep(spans.collect(), |a, b| (close[a], close[b]) = (true, true));
+
+    let mut runs = Vec::new();
+    for (index, view) in views.iter().enumerate().filter(|&(index, _)| close[index]) {
+        view.runs(|run| runs.push((run, index)));
+    }
+    let (mut sets, mut pairs) = (Sets::new(views.len()), Vec::new());
+    sweep(runs, |a, b| {
+        if sets.find(a) != sets.find(b) {
+            sets.merge(a, b);
+            pairs.push((a.min(b), a.max(b)));
+        }
+    });
+    pairs
+}
+
+/// From the first byte of any view to just past the last.
+pub(super) fn span(views: &[View]) -> Range<i64> {
+    let spans = views.iter().filter(|view| !view.is_empty()).map(View::bytes);
+    spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
+}
+
+/// Lays out views of one dtype, such as a few columns of a wide matrix, in less than half the
+/// memory, with the same elements shared. Returns whether it could.
+pub(super) fn squeeze(views: &mut Vec<View>) -> bool {
+    let length = |views: &[View]| span(views).end - span(views).start;
+    let mut squeezed = false;
+    loop {
+        let mut pitches: Vec<_> =
+            views.iter().flat_map(View::steps).map(|(stride, _)| stride).collect();
+        pitches.sort_unstable();
+        pitches.dedup();
+        let first = span(views).start / views[0].width;
+        // A view has few axes, so the coarsest strides include the matrix's own.
+        let grids = pitches.iter().rev().take(8).flat_map(|&pitch| [(pitch, 0), (pitch, first)]);
+        let best = grids
+            .filter_map(|(pitch, origin)| crop(views, pitch, origin))
+            .min_by_key(|views| length(views));
+        match best {
+            Some(best) if 2 * length(&best) < length(views) => (*views, squeezed) = (best, true),
+            _ => return squeezed,
+        }
+    }
+}
+
+/// Reads the storage from `origin` as rows of `pitch` elements, and drops the columns that no view
+/// touches on either side. `None` if a view runs over the end of a row.
+fn crop(views: &[View], pitch: i64, origin: i64) -> Option<Vec<View>> {
+    let (mut left, mut right) = (pitch, 0);
+    for view in views.iter().filter(|view| !view.is_empty()) {
+        let start = (view.offset - origin) % pitch;
+        let reach: i64 =
+            view.steps().iter().map(|(stride, size)| stride % pitch * (size - 1)).sum();
+        (left, right) = (left.min(start), right.max(start + reach + 1));
+    }
+    let shrink = |distance: i64| distance / pitch * (right - left) + distance % pitch;
+    let cropped = |view: &View| View {
+        offset: shrink(view.offset - origin) - left,
+        strides: view.strides.iter().map(|&stride| shrink(stride)).collect(),
+        ..view.clone()
+    };
+    (right <= pitch).then(|| views.iter().map(cropped).collect())
+}

@@ -1,0 +1,239 @@
+//! How generated code reaches a field.
+//!
+//! A field of the wrong type would fail in each method of each derive, with a different trait.
+//! So generated code first asks a probe, as in `probe(field).access().node(field)`. For a good
+//! type, `access` is the probe's own method. For a bad one it is found through `Deref`, always
+//! fails with the same words, which rustc prints once, and returns a value that accepts anything.
+#![allow(missing_docs)]
+
+use std::{marker::PhantomData, ops::Deref};
+
+use super::rows::Rows;
+use super::{Context, Cut, Label, Node, NodeMut, Path, Retag, Visit, VisitMut, Walk};
+use crate::device::Device;
+use crate::error::Result;
+
+pub enum Field<'a, M> {
+    Tree(Label, &'a dyn Walk<M>),
+    Rows(Label, &'a dyn Rows),
+}
+
+pub enum FieldMut<'a, M> {
+    Tree(Label, &'a mut dyn Walk<M>),
+    Rows(Label, &'a mut dyn Rows),
+}
+
+pub fn walk_fields<M>(fields: &[Field<'_, M>], at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
+    for field in fields {
+        match *field {
+            Field::Tree(label, tree) => tree.walk(&at.field(label)?, visit)?,
+            Field::Rows(label, rows) if let Some(count) = rows.count() => {
+                visit(&at.field(label)?, Node::Rows(count))?
+            }
+            Field::Rows(..) => {}
+        }
+    }
+    Ok(())
+}
+
+pub fn walk_fields_mut<'a, M, const N: usize>(
+    fields: [FieldMut<'a, M>; N],
+    at: &Path<'_>,
+    visit: &mut VisitMut<'a, '_>,
+) -> Result<()> {
+    for field in fields {
+        match field {
+            FieldMut::Tree(label, tree) => tree.walk_mut(&at.field(label)?, visit)?,
+            FieldMut::Rows(label, rows) if rows.count().is_some() => {
+                visit(&at.field(label)?, NodeMut::Rows(rows))?
+            }
+            FieldMut::Rows(..) => {}
+        }
+    }
+    Ok(())
+}
+
+/// Retags a field whose type is one of the item's device parameters.
+pub fn retag_device<A: Device, B: Device>(
+    label: Label,
+    device: &A,
+    at: &Path<'_>,
+    cx: Context<'_>,
+) -> Result<B> {
+    cx.device(*device, &at.field(label)?)
+}
+
+/// Declares a probe, a function that makes one, and what it dereferences to.
+macro_rules! probes {
+    ($($make:ident -> $probe:ident<$($mode:ident)?> else $fallback:ty = $value:expr;)*) => {$(
+        pub struct $probe<$($mode,)? T>(PhantomData<(fn(&T), $(fn($mode))?)>);
+
+        pub fn $make<$($mode,)? T>(_: &T) -> $probe<$($mode,)? T> {
+            $probe(PhantomData)
+        }
+
+        impl<$($mode,)? T> Deref for $probe<$($mode,)? T> {
+            type Target = $fallback;
+
+            fn deref(&self) -> &Self::Target {
+                &$value
+            }
+        }
+    )*};
+}
+
+probes! {
+    probe -> Probe<M> else Underived<T> = Underived(PhantomData);
+    probe_split -> SplitProbe<M> else Probe<M, T> = Probe(PhantomData);
+    probe_skipped -> SkipProbe<> else Suspect<T> = Suspect(PhantomData);
+}
+
+impl<M, T: Walk<M>> Probe<M, T> {
+    pub fn access(&self) -> AsTree<M> {
+        AsTree(PhantomData)
+    }
+}
+
+impl<M, T: Rows> SplitProbe<M, T> {
+    pub fn access(&self) -> AsRows {
+        AsRows
+    }
+}
+
+/// Tensors are never `Sync`, and that shows through any struct or container but a lock.
+impl<T: Sync> SkipProbe<T> {
+    pub fn access(&self) -> AsPlain {
+        AsPlain
+    }
+}
+
+pub struct Underived<T>(PhantomData<fn(&T)>);
+
+impl<T> Underived<T> {
+    pub fn access(&self) -> Refused
+    where
+        T: HasDerives,
+    {
+        Refused
+    }
+}
+
+pub struct Suspect<T>(PhantomData<fn(&T)>);
+
+impl<T> Suspect<T> {
+    pub fn access(&self) -> Refused
+    where
+        T: HoldsNoTensor,
+    {
+        Refused
+    }
+}
+
+#[diagnostic::on_unimplemented(
+    message = "the field's type `{Self}` lacks a typetorch derive, so a tensor in it would be missed",
+    label = "typetorch cannot see inside this",
+    note = "give that type the derives that this one has, such as `#[derive(ToDevice, Parameters)]`",
+    note = "or, if it holds no tensor, mark the field `#[typetorch(skip)]`"
+)]
+pub trait HasDerives {}
+
+#[diagnostic::on_unimplemented(
+    message = "the skipped field's type `{Self}` may hold a tensor, which would stay behind",
+    label = "this is not `Sync`, and nor is any tensor",
+    note = "remove `skip`, and give the type the derives that this one has",
+    note = "or, if it surely holds no tensor, write `#[typetorch(skip, unchecked)]`"
+)]
+pub trait HoldsNoTensor {}
+
+#[diagnostic::on_unimplemented(
+    message = "the skipped field's type `{Self}` is not `Clone`, so a moved value cannot have it",
+    label = "a move clones skipped fields",
+    note = "derive `Clone` for it, or put it in an `Arc`"
+)]
+pub trait Cloned {
+    fn cloned(&self) -> Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Clone> Cloned for T {
+    fn cloned(&self) -> Self {
+        self.clone()
+    }
+}
+
+pub struct AsTree<M>(PhantomData<M>);
+
+impl<M> AsTree<M> {
+    pub fn node(self, label: Label, field: &impl Walk<M>) -> Field<'_, M> {
+        Field::Tree(label, field)
+    }
+
+    pub fn node_mut(self, label: Label, field: &mut impl Walk<M>) -> FieldMut<'_, M> {
+        FieldMut::Tree(label, field)
+    }
+
+    pub fn retag<A, B: Retag<A>>(
+        self,
+        label: Label,
+        field: &A,
+        at: &Path<'_>,
+        cx: Context<'_>,
+    ) -> Result<B> {
+        B::retag(field, &at.field(label)?, cx)
+    }
+}
+
+pub struct AsRows;
+
+impl AsRows {
+    pub fn node<M>(self, label: Label, field: &impl Rows) -> Field<'_, M> {
+        Field::Rows(label, field)
+    }
+
+    pub fn node_mut<M>(self, label: Label, field: &mut impl Rows) -> FieldMut<'_, M> {
+        FieldMut::Rows(label, field)
+    }
+
+    pub fn retag<T: Rows>(
+        self,
+        label: Label,
+        field: &T,
+        at: &Path<'_>,
+        cx: Context<'_>,
+    ) -> Result<T> {
+        let at = at.field(label)?;
+        Ok(field.select(match (field.count(), cx.request.cut) {
+            (Some(count), Cut::Shard(shard)) => shard(&at, count).map_err(|error| error.at(at))?,
+            (count, _) => 0..count.unwrap_or(0),
+        }))
+    }
+}
+
+pub struct AsPlain;
+
+impl AsPlain {
+    pub fn copy<T: Cloned>(self, field: &T) -> T {
+        field.cloned()
+    }
+}
+
+/// Stands in for a field that has been reported. No program that reaches it compiles.
+pub struct Refused;
+
+impl Refused {
+    pub fn node<M, T>(self, _: Label, _: &T) -> Field<'_, M> {
+        unreachable!()
+    }
+
+    pub fn node_mut<M, T>(self, _: Label, _: &mut T) -> FieldMut<'_, M> {
+        unreachable!()
+    }
+
+    pub fn retag<A, B>(self, _: Label, _: &A, _: &Path<'_>, _: Context<'_>) -> Result<B> {
+        unreachable!()
+    }
+
+    pub fn copy<T>(self, _: &T) -> T {
+        unreachable!()
+    }
+}

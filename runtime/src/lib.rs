@@ -32,6 +32,9 @@ mod tree;
 // Working with a model's parameters.
 mod parameters;
 
+// Layers and optimizers.
+pub mod nn;
+
 pub use device::*;
 pub use dtype::*;
 pub use error::{Error, ErrorKind, Result};

@@ -14,6 +14,7 @@ mod make;
 
 // Operations.
 mod autograd;
+mod images;
 mod index;
 mod join;
 mod layers;

@@ -1,0 +1,38 @@
+//! The lookup table.
+
+use super::init::{length, normal};
+use crate::{AnyDevice, Const, Device, Dim, Float, Parameter, Shape, StaticDim, Tensor};
+use crate::{Parameters, Replicate, ToDevice};
+
+/// A table of `N` vectors of length `W`.
+pub type Embedding<const N: usize, const W: usize, D = AnyDevice, T = f32> =
+    EmbeddingOf<Const<N>, Const<W>, D, T>;
+
+/// An [`Embedding`] whose rows are the axis `N` and whose vectors are the axis `W`.
+#[derive(Debug, ToDevice, Replicate, Parameters)]
+pub struct EmbeddingOf<N: Dim, W: Dim, D: Device = AnyDevice, T: Float = f32> {
+    /// One row for each index.
+    pub weight: Parameter<(N, W), T, D>,
+}
+
+impl<N: StaticDim, W: StaticDim, D: Device, T: Float> EmbeddingOf<N, W, D, T> {
+    /// A table of standard normal samples.
+    #[track_caller]
+    pub fn new(device: D) -> Self {
+        Self::new_sized(length::<N>(), length::<W>(), device)
+    }
+}
+
+impl<N: Dim, W: Dim, D: Device, T: Float> EmbeddingOf<N, W, D, T> {
+    /// As [`new`](Self::new), given the lengths of the axes.
+    #[track_caller]
+    pub fn new_sized(rows: usize, width: usize, device: D) -> Self {
+        Self { weight: normal(&[rows, width], device) }
+    }
+
+    /// The vector of each index, as a new last axis.
+    #[track_caller]
+    pub fn forward<S: Shape>(&self, indices: &Tensor<S, i64, D>) -> Tensor<S::Append<W>, T, D> {
+        self.weight.embedding(indices)
+    }
+}

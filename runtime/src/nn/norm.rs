@@ -1,0 +1,111 @@
+//! Normalisation layers.
+
+use super::init::length;
+use crate::{AnyDevice, Const, Device, Dim, EndsWith, Float, Mode, Parameter, StaticDim, Tensor};
+use crate::{Parameters, Replicate, ToDevice};
+
+/// PyTorch's default for both layers.
+const EPS: f64 = 1e-5;
+
+/// Normalises a last axis of length `W` to mean 0 and variance 1, then scales and shifts it.
+pub type LayerNorm<const W: usize, D = AnyDevice, T = f32> = LayerNormOf<Const<W>, D, T>;
+
+/// A [`LayerNorm`] over the axis `W`.
+#[derive(Debug, ToDevice, Replicate, Parameters)]
+pub struct LayerNormOf<W: Dim, D: Device = AnyDevice, T: Float = f32> {
+    /// The scale, which starts as ones.
+    pub weight: Parameter<(W,), T, D>,
+    /// The shift, which starts as zeros.
+    pub bias: Parameter<(W,), T, D>,
+    /// Added to the variance. It starts as `1e-5`.
+    pub eps: f64,
+}
+
+impl<W: StaticDim, D: Device, T: Float> LayerNormOf<W, D, T> {
+    /// A layer that only normalises until it is trained.
+    #[track_caller]
+    pub fn new(device: D) -> Self {
+        Self::new_sized(length::<W>(), device)
+    }
+}
+
+impl<W: Dim, D: Device, T: Float> LayerNormOf<W, D, T> {
+    /// As [`new`](Self::new), given the length of the axis.
+    #[track_caller]
+    pub fn new_sized(width: usize, device: D) -> Self {
+        Self {
+            weight: Parameter::new(Tensor::ones_sized([width], device)),
+            bias: Parameter::new(Tensor::zeros_sized([width], device)),
+            eps: EPS,
+        }
+    }
+
+    /// Normalises the last axis of `x`.
+    #[track_caller]
+    pub fn forward<S: EndsWith<W>>(&self, x: &Tensor<S, T, D>) -> Tensor<S, T, D> {
+        x.layer_norm(&self.weight, &self.bias, self.eps)
+    }
+}
+
+/// Normalises each of `C` channels over a batch of images, then scales and shifts it.
+pub type BatchNorm2d<const C: usize, D = AnyDevice, T = f32> = BatchNorm2dOf<Const<C>, D, T>;
+
+/// A [`BatchNorm2d`] whose channels are the axis `C`.
+#[derive(Debug, ToDevice, Replicate, Parameters)]
+pub struct BatchNorm2dOf<C: Dim, D: Device = AnyDevice, T: Float = f32> {
+    /// The scale, which starts as ones.
+    pub weight: Parameter<(C,), T, D>,
+    /// The shift, which starts as zeros.
+    pub bias: Parameter<(C,), T, D>,
+    /// The moving average of the batches' means.
+    pub running_mean: Tensor<(C,), T, D>,
+    /// The moving average of the batches' unbiased variances.
+    pub running_var: Tensor<(C,), T, D>,
+    /// How many batches the averages have seen.
+    pub num_batches_tracked: Tensor<(), i64, D>,
+    /// Added to the variance. It starts as `1e-5`.
+    pub eps: f64,
+    /// The share of a new batch in the averages. It starts as `0.1`.
+    pub momentum: f64,
+    /// Follows the model's `train()` and `eval()`.
+    pub mode: Mode,
+}
+
+impl<C: StaticDim, D: Device, T: Float> BatchNorm2dOf<C, D, T> {
+    /// A layer in training mode that has seen no batch.
+    #[track_caller]
+    pub fn new(device: D) -> Self {
+        Self::new_sized(length::<C>(), device)
+    }
+}
+
+impl<C: Dim, D: Device, T: Float> BatchNorm2dOf<C, D, T> {
+    /// As [`new`](Self::new), given the number of channels.
+    #[track_caller]
+    pub fn new_sized(channels: usize, device: D) -> Self {
+        let LayerNormOf { weight, bias, eps } = LayerNormOf::new_sized(channels, device);
+        Self {
+            weight,
+            bias,
+            running_mean: Tensor::zeros_sized([channels], device),
+            running_var: Tensor::ones_sized([channels], device),
+            num_batches_tracked: Tensor::zeros(device),
+            eps,
+            momentum: 0.1,
+            mode: Mode::Train,
+        }
+    }
+
+    /// In training, uses the batch's own statistics and adds them to the running ones in place.
+    /// In evaluation, uses the running ones.
+    #[track_caller]
+    pub fn forward<B: Dim, H: Dim, W: Dim>(
+        &self,
+        x: &Tensor<(B, C, H, W), T, D>,
+    ) -> Tensor<(B, C, H, W), T, D> {
+        let update =
+            (self.mode == Mode::Train).then_some((self.momentum, &self.num_batches_tracked));
+        let running = [&self.running_mean, &self.running_var];
+        x.batch_norm([&self.weight, &self.bias], running, update, self.eps)
+    }
+}

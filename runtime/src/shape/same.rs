@@ -2,8 +2,6 @@
 
 use std::ops::Add;
 
-use typenum::Sum;
-
 use super::broadcast::pairs;
 use super::table::{ToConst, ToUnsigned};
 use super::tuple::{Split, for_each_rank};
@@ -96,50 +94,29 @@ pub trait Flush<R: Shape> {}
 #[diagnostic::do_not_recommend]
 impl<L: SameShape<R>, R: Shape> Flush<R> for L {}
 
-/// Two axes whose joined length the compiler can work out.
+/// Two axes that the compiler can work out to be `Out` when joined.
 #[diagnostic::on_unimplemented(
     message = "cannot work out the length of axis `{Self}` joined with axis `{R}`",
     note = "`cat` adds fixed lengths up to 1024, and joins a run-time axis with itself or `Dyn`",
     note = "name a longer result with `cat_to(&other, axis, total!(N))`, or use `Tensor::cat_all`"
 )]
-pub trait Join<R> {
-    /// The axis of the result.
-    type Out: Dim;
-}
+pub trait Join<R, Out> {}
 
+// `Out` is a parameter because rustc reports a failed projection in typenum's terms.
 #[diagnostic::do_not_recommend]
-impl<L: Dim, R: Dim> Join<R> for L
-where
-    L::Size: JoinSizes<R::Size, L, R>,
-{
-    type Out = <L::Size as JoinSizes<R::Size, L, R>>::Out;
-}
+impl<L: Dim, R: Dim, Out> Join<R, Out> for L where L::Size: JoinSizes<R::Size, L, R, Out> {}
 
 /// [`Join`] for the axes `L` and `R`, whose lengths are `Self` and `Size`.
-pub trait JoinSizes<Size, L, R> {
-    /// The axis of the result.
-    type Out: Dim;
-}
+pub trait JoinSizes<Size, L, R, Out> {}
 
-impl<L: SameDim<R>, R> JoinSizes<Dyn, L, R> for Dyn {
-    type Out = L::Out;
-}
+impl<L: SameDim<R>, R> JoinSizes<Dyn, L, R, L::Out> for Dyn {}
+impl<const N: usize, L, R> JoinSizes<Const<N>, L, R, L> for Dyn {}
+impl<const N: usize, L, R> JoinSizes<Dyn, L, R, R> for Const<N> {}
 
-impl<const N: usize, L: Dim, R> JoinSizes<Const<N>, L, R> for Dyn {
-    type Out = L;
-}
-
-impl<const N: usize, L, R: Dim> JoinSizes<Dyn, L, R> for Const<N> {
-    type Out = R;
-}
-
-type Number<const N: usize> = <Const<N> as ToUnsigned>::Out;
-
-impl<const M: usize, const N: usize, L, R> JoinSizes<Const<N>, L, R> for Const<M>
+impl<const M: usize, const N: usize, L, R, Out> JoinSizes<Const<N>, L, R, Out> for Const<M>
 where
     Const<M>: ToUnsigned,
     Const<N>: ToUnsigned,
-    Number<M>: Add<Number<N>, Output: ToConst>,
+    <Const<M> as ToUnsigned>::Out: Add<<Const<N> as ToUnsigned>::Out, Output: ToConst<Out = Out>>,
 {
-    type Out = <Sum<Number<M>, Number<N>> as ToConst>::Out;
 }

@@ -1,12 +1,12 @@
 //! Taking parts of a tensor.
 
-use super::call::{OrPanic, apply, run, shape_error};
+use super::call::{OrPanic, Raw, apply, run, shape_error};
 use super::{Handle, Tensor};
 use crate::device::Device;
 use crate::device::same::SameDevice;
 use crate::dtype::DType;
 use crate::dtype::promote::SameDType;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sealed::Token;
 use crate::shape::length::{Index, Length, saturate};
 use crate::shape::locate::{AxisAt, Has};
@@ -28,10 +28,49 @@ pub(super) fn expect_span(tensor: &Handle, position: i64, start: i64, length: i6
 #[cold]
 fn expect_index(tensor: &Handle, position: i64, index: i64) -> Result<()> {
     let size = tensor.length(position)?;
-    if (-size..size).contains(&index) {
-        return Ok(());
+    if (-size..size).contains(&index) { Ok(()) } else { Err(out_of_range(index, size)) }
+}
+
+fn out_of_range(index: i64, size: i64) -> Error {
+    shape_error(format!("index {index} is out of range for an axis of length {size}"))
+}
+
+/// When an operation compares a tensor of indices with the axis that they point into.
+///
+/// A GPU kernel that meets a bad index reports it late, and leaves the device unusable. Looking
+/// first prevents that, but waits for the device, so only the `Result` forms do it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Bounds {
+    First,
+    OnFailure,
+}
+
+impl Bounds {
+    /// Runs `op`, for which each of `indices` but those equal to `ignored` must be below `size`.
+    #[inline]
+    pub(super) fn around(
+        self,
+        indices: &tch::Tensor,
+        size: i64,
+        ignored: Option<i64>,
+        op: impl FnOnce() -> Raw,
+    ) -> Result<tch::Tensor> {
+        let check = || {
+            let mut outside = indices.f_lt(0)?.f_logical_or(&indices.f_ge(size)?)?;
+            if let Some(ignored) = ignored {
+                outside = outside.f_logical_and(&indices.f_ne(ignored)?)?;
+            }
+            let outside = indices.f_masked_select(&outside)?;
+            match outside.numel() {
+                0 => Ok(()),
+                _ => Err(out_of_range(outside.f_int64_value(&[0])?, size)),
+            }
+        };
+        if self == Self::First {
+            check()?;
+        }
+        op().map_err(|error| check().err().unwrap_or(error.into()))
     }
-    Err(shape_error(format!("index {index} is out of range for an axis of length {size}")))
 }
 
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
@@ -164,14 +203,14 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     #[track_caller]
     pub fn index_select<A, const K: i64, N: Dim, I: SameDType<i64>, E: Device>(
         &self,
-        axis: A,
+        _axis: A,
         indices: &Tensor<(N,), I, E>,
     ) -> Tensor<S::With<N>, T, D::Out>
     where
         S: Has<A, K>,
         D: SameDevice<E>,
     {
-        self.try_index_select(axis, indices).or_panic()
+        index_select(&self.handle, K, &indices.handle, Bounds::OnFailure).or_panic()
     }
 
     /// As [`index_select`](Self::index_select), with an error for an index out of range.
@@ -185,8 +224,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         S: Has<A, K>,
         D: SameDevice<E>,
     {
-        let op = || Ok(self.as_tch().f_index_select(K, indices.as_tch())?);
-        apply("index_select", &[&self.handle, &indices.handle], op)
+        index_select(&self.handle, K, &indices.handle, Bounds::First)
     }
 
     /// PyTorch's `gather`: for each place in `indices`, the element that it points to along `axis`.
@@ -200,7 +238,23 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         S: Has<A, K, Without: SameShape<R::Without>>,
         D: SameDevice<E>,
     {
-        let op = || Ok(self.as_tch().f_gather(K, indices.as_tch(), false)?);
-        apply("take_along", &[&self.handle, &indices.handle], op).or_panic()
+        apply("take_along", &[&self.handle, &indices.handle], || {
+            let op = || self.as_tch().f_gather(K, indices.as_tch(), false);
+            Bounds::OnFailure.around(indices.as_tch(), self.handle.length(K)?, None, op)
+        })
+        .or_panic()
     }
+}
+
+#[inline]
+fn index_select<S: Shape, T: DType, D: Device>(
+    source: &Handle,
+    position: i64,
+    indices: &Handle,
+    bounds: Bounds,
+) -> Result<Tensor<S, T, D>> {
+    apply("index_select", &[source, indices], || {
+        let op = || source.tch.f_index_select(position, &indices.tch);
+        bounds.around(&indices.tch, source.length(position)?, None, op)
+    })
 }

@@ -65,13 +65,13 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// generic axis, [`cat_all`](Self::cat_all).
     #[inline]
     #[track_caller]
-    pub fn cat<A, const K: i64, R: AxisAt<K>, U: DType, E: Device>(
+    pub fn cat<A, const K: i64, R: AxisAt<K>, U: DType, E: Device, Sum: Dim>(
         &self,
         other: &Tensor<R, U, E>,
         _axis: A,
-    ) -> Tensor<S::With<<S::Dim as Join<R::Dim>>::Out>, Promoted<T, U>, D::Out>
+    ) -> Tensor<S::With<Sum>, Promoted<T, U>, D::Out>
     where
-        S: Has<A, K, Dim: Join<R::Dim>, Without: Flush<R::Without>>,
+        S: Has<A, K, Dim: Join<R::Dim, Sum>, Without: Flush<R::Without>>,
         T: Promote<U, AnyShape, AnyShape>,
         D: SameDevice<E>,
     {

@@ -3,6 +3,7 @@
 use tch::Reduction;
 
 use super::call::{OrPanic, apply, shape_error};
+use super::index::Bounds;
 use super::{Handle, Tensor};
 use crate::device::Device;
 use crate::device::same::SameDevice;
@@ -35,7 +36,7 @@ impl<N: Dim, W: Dim, T: DType, D: Device> Tensor<(N, W), T, D> {
     where
         D: SameDevice<E>,
     {
-        self.try_embedding(indices).or_panic()
+        embedding(&self.handle, &indices.handle, Bounds::OnFailure).or_panic()
     }
 
     /// As [`embedding`](Self::embedding), with an error for an index out of range.
@@ -47,9 +48,7 @@ impl<N: Dim, W: Dim, T: DType, D: Device> Tensor<(N, W), T, D> {
     where
         D: SameDevice<E>,
     {
-        let op =
-            || Ok(tch::Tensor::f_embedding(self.as_tch(), indices.as_tch(), -1, false, false)?);
-        apply("embedding", &[&self.handle, &indices.handle], op)
+        embedding(&self.handle, &indices.handle, Bounds::First)
     }
 }
 
@@ -94,7 +93,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         T: Float,
         D: SameDevice<E>,
     {
-        self.try_cross_entropy(targets).or_panic()
+        cross_entropy(&self.handle, &targets.handle, Bounds::OnFailure).or_panic()
     }
 
     /// As [`cross_entropy`](Self::cross_entropy), with an error for a target out of range.
@@ -107,27 +106,40 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         T: Float,
         D: SameDevice<E>,
     {
-        apply("cross_entropy", &[&self.handle, &targets.handle], || {
-            let (logits, targets) = (self.as_tch(), targets.as_tch());
-            let (classes, own, wanted) =
-                (self.handle.length(-1)?, inspect(logits)?, inspect(targets)?);
-            expect_same(&own.sizes()[..own.sizes().len() - 1], wanted.sizes())?;
-            let loss = |logits: &tch::Tensor, targets: &tch::Tensor| {
-                logits.f_cross_entropy_loss::<&tch::Tensor>(
-                    targets,
-                    None,
-                    Reduction::Mean,
-                    IGNORED,
-                    0.0,
-                )
-            };
-            // With more than two axes, libtorch looks for the classes in the second.
-            Ok(match wanted.sizes().len() {
-                0 | 1 => loss(logits, targets)?,
-                _ => loss(&logits.f_reshape([wanted.elements, classes])?, &targets.f_reshape(-1)?)?,
-            })
-        })
+        cross_entropy(&self.handle, &targets.handle, Bounds::First)
     }
+}
+
+#[inline]
+fn embedding<S: Shape, T: DType, D: Device>(
+    table: &Handle,
+    indices: &Handle,
+    bounds: Bounds,
+) -> Result<Tensor<S, T, D>> {
+    apply("embedding", &[table, indices], || {
+        let op = || tch::Tensor::f_embedding(&table.tch, &indices.tch, -1, false, false);
+        bounds.around(&indices.tch, table.length(0)?, None, op)
+    })
+}
+
+fn cross_entropy<T: DType, D: Device>(
+    logits: &Handle,
+    targets: &Handle,
+    bounds: Bounds,
+) -> Result<Tensor<(), T, D>> {
+    apply("cross_entropy", &[logits, targets], || {
+        let (classes, x, y) = (logits.length(-1)?, &logits.tch, &targets.tch);
+        let (own, wanted) = (inspect(x)?, inspect(y)?);
+        expect_same(&own.sizes()[..own.sizes().len() - 1], wanted.sizes())?;
+        let loss = |x: &tch::Tensor, y: &tch::Tensor| {
+            x.f_cross_entropy_loss::<&tch::Tensor>(y, None, Reduction::Mean, IGNORED, 0.0)
+        };
+        // With more than two axes, libtorch looks for the classes in the second.
+        bounds.around(y, classes, Some(IGNORED), || match wanted.sizes().len() {
+            0 | 1 => loss(x, y),
+            _ => loss(&x.f_reshape([wanted.elements, classes])?, &y.f_reshape(-1)?),
+        })
+    })
 }
 
 macro_rules! losses {

@@ -1,3 +1,17 @@
 //! The typed tensor: its operations, their types, and their agreement with PyTorch.
 
+#[macro_use]
+mod reference;
+
+mod autograd;
+mod data;
+mod dtypes;
+mod failures;
+mod functions;
 mod generic;
+mod gradual;
+mod isolated;
+mod named;
+mod operations;
+mod properties;
+mod shapes;

@@ -1,0 +1,21 @@
+use typetorch::prelude::*;
+
+#[derive(Axis)]
+enum Colour {
+    Red,
+}
+
+#[derive(Axis)]
+struct Window<const N: usize>([f32; N]);
+
+#[derive(Axis)]
+#[typetorch(skip)]
+struct Seq;
+
+#[derive(Axis)]
+struct Labelled {
+    score: f32,
+    label: String,
+}
+
+fn main() {}

@@ -1,8 +1,10 @@
 //! Element types.
 
+mod number;
 pub(crate) mod promote;
 
 pub use half::{bf16, f16};
+pub use number::Number;
 use tch::Kind;
 
 use crate::sealed::Sealed;

@@ -56,12 +56,12 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// Applies an operation on this tensor alone, and panics if it fails.
     #[inline(always)]
     #[track_caller]
-    pub(super) fn unary<R: Shape, U: DType>(
+    pub(super) fn unary<R: Shape, U: DType, E: Into<Error>>(
         &self,
         name: &str,
-        op: impl FnOnce(&tch::Tensor) -> Raw,
+        op: impl FnOnce(&tch::Tensor) -> Result<tch::Tensor, E>,
     ) -> Tensor<R, U, D> {
-        apply(name, &[&self.handle], || Ok(op(self.as_tch())?)).or_panic()
+        apply(name, &[&self.handle], || op(self.as_tch()).map_err(Into::into)).or_panic()
     }
 }
 

@@ -204,7 +204,9 @@ impl<S: Shape, T: Elem, D: Device> Tensor<S, T, D> {
             if count > 0 {
                 // A view of bytes as `bool` may hold any byte, but a Rust `bool` only 0 or 1.
                 let host = match dtype::kind_of::<T>() {
-                    tch::Kind::Bool => host.f_view_dtype(tch::Kind::Uint8)?.f_ne(0)?,
+                    tch::Kind::Bool => {
+                        host.f_view_dtype(tch::Kind::Uint8)?.f_to_kind(tch::Kind::Bool)?
+                    }
                     _ => host.f_view_dtype(<T as Element>::KIND)?,
                 };
                 host.f_copy_data(&mut elements, count)?;

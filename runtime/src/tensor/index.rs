@@ -12,6 +12,7 @@ use crate::shape::length::{Index, Length, saturate};
 use crate::shape::locate::{AxisAt, Has};
 use crate::shape::same::SameShape;
 use crate::shape::{Dim, Shape, check};
+use crate::sys::number;
 
 /// Succeeds if the axis at `position` has `length` items from `start` on.
 #[cold]
@@ -56,9 +57,10 @@ impl Bounds {
         op: impl FnOnce() -> Raw,
     ) -> Result<tch::Tensor> {
         let check = || {
-            let mut outside = indices.f_lt(0)?.f_logical_or(&indices.f_ge(size)?)?;
+            let mut outside =
+                number::lt(indices, 0.into())?.f_logical_or(&number::ge(indices, size.into())?)?;
             if let Some(ignored) = ignored {
-                outside = outside.f_logical_and(&indices.f_ne(ignored)?)?;
+                outside = outside.f_logical_and(&number::ne(indices, ignored.into())?)?;
             }
             let outside = indices.f_masked_select(&outside)?;
             match outside.numel() {

@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use tch::{Kind, Scalar};
+use tch::Kind;
 
 use super::Tensor;
-use super::call::{OrPanic, Raw, expect_shape};
+use super::call::{OrPanic, expect_shape};
 use crate::device::Device;
-use crate::dtype::{self, DType, Float, Numeric};
+use crate::dtype::{self, DType, Float, Number, Numeric};
 use crate::error::{Error, Result};
 use crate::shape::length::saturate;
 use crate::shape::{Dim, Shape, StaticDim, StaticShape};
-use crate::sys::backend;
 use crate::sys::inspect::Dims;
+use crate::sys::{backend, number};
 
 /// The lengths in `S`'s type.
 fn static_sizes<S: StaticShape>() -> Dims {
@@ -27,16 +27,16 @@ pub(super) fn dims(sizes: impl AsRef<[usize]>) -> Dims {
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// Makes a tensor by `op`, if `sizes` are this shape's and `device` is present.
     #[inline]
-    pub(super) fn make(
+    pub(super) fn make<E: Into<Error>>(
         name: &str,
         sizes: &[i64],
         device: D,
-        op: impl FnOnce(&[i64], (Kind, tch::Device)) -> Raw,
+        op: impl FnOnce(&[i64], (Kind, tch::Device)) -> Result<tch::Tensor, E>,
     ) -> Result<Self> {
         let (kind, device) = (dtype::kind_of::<T>(), device.to_any());
         let made = backend::require(device)
             .and_then(|()| expect_shape::<S>(sizes))
-            .and_then(|()| Ok(op(sizes, (kind, device.into()))?));
+            .and_then(|()| op(sizes, (kind, device.into())).map_err(Into::into));
         made.map(|tensor| Self::assume(tensor, device)).map_err(|error| {
             let place = format!("in `{name}` of {sizes:?} {} on {device}", dtype::name(kind));
             Error::new(error.kind(), format!("{error}, {place}"))
@@ -97,9 +97,9 @@ constructors! {
         |sizes, options| tch::Tensor::f_zeros(sizes, options), |x| x.f_zeros_like();
     ones, ones_sized, try_ones, ones_like(): DType, "ones",
         |sizes, options| tch::Tensor::f_ones(sizes, options), |x| x.f_ones_like();
-    full, full_sized, try_full, full_like(value: impl Into<Scalar>): DType, "copies of `value`",
-        |sizes, options| tch::Tensor::f_full(sizes, value.into(), options),
-        |x| x.f_full_like(value.into());
+    full, full_sized, try_full, full_like(value: impl Into<Number>): DType, "copies of `value`",
+        |sizes, options| number::full(sizes, value.into(), options),
+        |x| number::full_like(x, value.into());
     rand, rand_sized, try_rand, rand_like(): Float, "uniform samples from 0 up to 1",
         |sizes, options| tch::Tensor::f_rand(sizes, options), |x| x.f_rand_like();
     randn, randn_sized, try_randn, randn_like(): Float, "standard normal samples",
@@ -131,7 +131,7 @@ impl<A: Dim, T: Numeric, D: Device> Tensor<(A,), T, D> {
     pub fn try_arange(range: Range<i64>, device: D) -> Result<Self> {
         let (start, end) = (range.start, range.end.max(range.start));
         let made = Self::make("arange", &[end.saturating_sub(start)], device, |_, options| {
-            tch::Tensor::f_arange_start(start, end, options)
+            number::arange(start, end, options)
         })?;
         // libtorch counts the elements of a float range in `f64`, which rounds large bounds.
         Self::from_tch_on(made.into_tch(), device)

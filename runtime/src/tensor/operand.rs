@@ -1,14 +1,12 @@
 //! The right side of an elementwise operation: a tensor, a parameter or a number.
 
-use tch::Scalar;
-
 use super::call::{Raw, apply, broadcast_error};
 use super::{Handle, Tensor};
 use crate::device::Device;
 use crate::device::same::SameDevice;
-use crate::dtype::DType;
 use crate::dtype::promote::Promote;
-use crate::error::Result;
+use crate::dtype::{DType, Number};
+use crate::error::{Error, Result};
 use crate::parameter::Parameter;
 use crate::shape::Shape;
 use crate::shape::broadcast::Broadcast;
@@ -39,7 +37,7 @@ pub struct Side<'a>(pub(super) Value<'a>);
 pub(super) enum Value<'a> {
     /// A tensor, and whether its type gives its rank.
     Tensor(&'a Handle, bool),
-    Number(Scalar),
+    Number(Number),
 }
 
 macro_rules! tensor_operands {
@@ -93,7 +91,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         other: &R,
         third: Option<&Handle>,
         with_tensor: impl FnOnce(&tch::Tensor, &tch::Tensor) -> Raw,
-        with_number: impl FnOnce(&tch::Tensor, Scalar) -> Raw,
+        with_number: impl FnOnce(&tch::Tensor, Number) -> Result<tch::Tensor>,
     ) -> Result<Tensor<Out, U, E>> {
         let (left, extra) = (&self.handle, usize::from(third.is_some()));
         let third = third.unwrap_or(left);
@@ -112,9 +110,9 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
                 && T::KIND != R::Own::KIND
                 && (S::AXES.is_none() && a.dim() == 0 || !ranked && b.dim() == 0)
             {
-                return with_tensor(&a.f_to_kind(kind)?, &b.f_to_kind(kind)?);
+                return Ok(with_tensor(&a.f_to_kind(kind)?, &b.f_to_kind(kind)?)?);
             }
-            with_tensor(a, b)
+            Ok(with_tensor(a, b)?)
         })
     }
 }
@@ -124,14 +122,14 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
 pub(super) fn elementwise<S: Shape, T: DType, D: Device>(
     name: &str,
     inputs: &[&Handle],
-    op: impl FnOnce() -> Raw,
+    op: impl FnOnce() -> Result<tch::Tensor>,
 ) -> Result<Tensor<S, T, D>> {
     apply(name, inputs, || op().map_err(|error| explain(inputs, error)))
 }
 
 #[cold]
-pub(super) fn explain(inputs: &[&Handle], error: tch::TchError) -> crate::Error {
+pub(super) fn explain(inputs: &[&Handle], error: Error) -> Error {
     let sizes: Vec<_> = inputs.iter().map(|input| input.tch.size()).collect();
     let mut pairs = (0..sizes.len()).flat_map(|j| (0..j).map(move |i| (i, j)));
-    pairs.find_map(|(i, j)| broadcast_error(&sizes[i], &sizes[j])).unwrap_or_else(|| error.into())
+    pairs.find_map(|(i, j)| broadcast_error(&sizes[i], &sizes[j])).unwrap_or(error)
 }

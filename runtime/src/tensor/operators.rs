@@ -6,10 +6,11 @@ use super::Tensor;
 use super::call::{OrPanic, run};
 use super::operand::{Operand, Value, explain};
 use crate::device::Device;
-use crate::dtype::{DType, Float, Numeric};
+use crate::dtype::{DType, Float, Number, Numeric};
 use crate::error::Result;
 use crate::parameter::Parameter;
 use crate::shape::Shape;
+use crate::sys::number;
 
 /// Calls `$each!` with each way of writing a tensor of dtype `$dtype`, after the other arguments.
 macro_rules! for_each_form {
@@ -47,7 +48,7 @@ macro_rules! arithmetic {
                 T: $class,
                 R: Operand<S, T, D, Own: $class>,
             {
-                self.combine($symbol, &other, None, |a, b| a.$tensor(b), |a, b| a.$number(b))
+                self.combine($symbol, &other, None, |a, b| a.$tensor(b), number::$number)
             }
         }
 
@@ -79,22 +80,22 @@ macro_rules! arithmetic {
             #[inline]
             #[track_caller]
             fn $method(self, tensor: $form) -> Self::Output {
-                tensor.unary($symbol, |x| $reversed(x, self))
+                tensor.unary($symbol, |x| $reversed(x, self.into()))
             }
         }
     };
 }
 
 arithmetic! {
-    "+" Add::add, try_add: DType => promoted, f_add, f_add_scalar, tch::Tensor::f_add_scalar;
-    "-" Sub::sub, try_sub: Numeric => promoted, f_sub, f_sub_scalar, tch::Tensor::f_rsub_scalar;
-    "*" Mul::mul, try_mul: DType => promoted, f_mul, f_mul_scalar, tch::Tensor::f_mul_scalar;
-    "/" Div::div, try_div: DType => real, f_div, f_div_scalar, divide_into;
+    "+" Add::add, try_add: DType => promoted, f_add, add, number::add;
+    "-" Sub::sub, try_sub: Numeric => promoted, f_sub, sub, number::subtract_from;
+    "*" Mul::mul, try_mul: DType => promoted, f_mul, mul, number::mul;
+    "/" Div::div, try_div: DType => real, f_div, div, divide_into;
 }
 
-/// `number / x`, computed as PyTorch does.
-fn divide_into(x: &tch::Tensor, number: impl Into<tch::Scalar>) -> super::call::Raw {
-    x.f_reciprocal()?.f_mul_scalar(number)
+/// `dividend / x`, computed as PyTorch does.
+fn divide_into(x: &tch::Tensor, dividend: Number) -> Result<tch::Tensor> {
+    number::mul(&x.f_reciprocal()?, dividend)
 }
 
 macro_rules! prefix {
@@ -121,15 +122,14 @@ macro_rules! logic {
             #[inline]
             #[track_caller]
             fn $method(self, other: R) -> Self::Output {
-                self.combine($symbol, &other, None, |a, b| a.$tensor(b), |a, b| a.$number(b))
-                    .or_panic()
+                self.combine($symbol, &other, None, |a, b| a.$tensor(b), number::$number).or_panic()
             }
         }
     };
 }
-for_each_form!(logic!("&" BitAnd::bitand f_bitwise_and_tensor f_bitwise_and) bool);
-for_each_form!(logic!("|" BitOr::bitor f_bitwise_or_tensor f_bitwise_or) bool);
-for_each_form!(logic!("^" BitXor::bitxor f_bitwise_xor_tensor f_bitwise_xor) bool);
+for_each_form!(logic!("&" BitAnd::bitand f_bitwise_and_tensor and) bool);
+for_each_form!(logic!("|" BitOr::bitor f_bitwise_or_tensor or) bool);
+for_each_form!(logic!("^" BitXor::bitxor f_bitwise_xor_tensor xor) bool);
 
 macro_rules! assignments {
     ($(
@@ -158,13 +158,13 @@ macro_rules! assignments {
                 let _untracked = tch::no_grad_guard();
                 let mut target = self.as_tch().shallow_clone();
                 match other.side().0 {
-                    Value::Number(number) => {
-                        run($symbol, &[&self.handle], || Ok(target.$number(number).map(drop)?))
+                    Value::Number(value) => {
+                        run($symbol, &[&self.handle], || number::$number(&target, value).map(drop))
                     }
                     Value::Tensor(other, _) => {
                         let inputs = [&self.handle, other];
                         run($symbol, &inputs, || {
-                            target.$tensor(&other.tch).map(drop).map_err(|e| explain(&inputs, e))
+                            target.$tensor(&other.tch).map(drop).map_err(|e| explain(&inputs, e.into()))
                         })
                     }
                 }
@@ -175,8 +175,8 @@ macro_rules! assignments {
 }
 
 assignments! {
-    "+=" AddAssign::add_assign, Add::add, f_add_, f_add_scalar_;
-    "-=" SubAssign::sub_assign, Sub::sub, f_sub_, f_sub_scalar_;
-    "*=" MulAssign::mul_assign, Mul::mul, f_mul_, f_mul_scalar_;
-    "/=" DivAssign::div_assign, Div::div, f_div_, f_div_scalar_;
+    "+=" AddAssign::add_assign, Add::add, f_add_, add_in_place;
+    "-=" SubAssign::sub_assign, Sub::sub, f_sub_, sub_in_place;
+    "*=" MulAssign::mul_assign, Mul::mul, f_mul_, mul_in_place;
+    "/=" DivAssign::div_assign, Div::div, f_div_, div_in_place;
 }

@@ -1,17 +1,17 @@
 //! Elementwise functions, comparisons and masks.
 
-use tch::Scalar;
-
 use super::Tensor;
 use super::call::{OrPanic, run};
 use super::operand::{Operand, elementwise};
 use crate::device::Device;
 use crate::device::same::SameDevice;
 use crate::dtype::promote::SameDType;
-use crate::dtype::{DType, Float, Numeric};
+use crate::dtype::{DType, Float, Number, Numeric};
+use crate::error::Result;
 use crate::shape::Shape;
 use crate::shape::broadcast::Broadcast;
 use crate::shape::same::SameShape;
+use crate::sys::number;
 
 macro_rules! functions {
     ($($class:ident => $out:ty { $($name:ident: $op:expr, $doc:literal;)* })*) => {
@@ -75,7 +75,7 @@ macro_rules! comparisons {
             #[inline]
             #[track_caller]
             pub fn $name<R: Operand<S, T, D>>(&self, other: R) -> Tensor<R::Shape, bool, R::Device> {
-                self.combine(stringify!($name), &other, None, |a, b| a.$tensor(b), |a, b| a.$number(b))
+                self.combine(stringify!($name), &other, None, |a, b| a.$tensor(b), number::$number)
                     .or_panic()
             }
         )*}
@@ -83,12 +83,12 @@ macro_rules! comparisons {
 }
 
 comparisons! {
-    eq: f_eq_tensor, f_eq, "equal to";
-    ne: f_ne_tensor, f_ne, "different from";
-    lt: f_lt_tensor, f_lt, "less than";
-    le: f_le_tensor, f_le, "at most";
-    gt: f_gt_tensor, f_gt, "greater than";
-    ge: f_ge_tensor, f_ge, "at least";
+    eq: f_eq_tensor, eq, "equal to";
+    ne: f_ne_tensor, ne, "different from";
+    lt: f_lt_tensor, lt, "less than";
+    le: f_le_tensor, le, "at most";
+    gt: f_gt_tensor, gt, "greater than";
+    ge: f_ge_tensor, ge, "at least";
 }
 
 macro_rules! promoting {
@@ -101,7 +101,7 @@ macro_rules! promoting {
             where
                 T: Numeric,
             {
-                self.combine(stringify!($name), &other, None, |a, b| a.$tensor(b), |a, b| a.$number(b))
+                self.combine(stringify!($name), &other, None, |a, b| a.$tensor(b), number::$number)
                     .or_panic()
             }
         )*}
@@ -109,9 +109,9 @@ macro_rules! promoting {
 }
 
 promoting! {
-    pow: f_pow, f_pow_tensor_scalar, "Each element to the power of `other`, with broadcasting.";
-    maximum: f_maximum, f_clamp_min, "The larger of each element and `other`, with broadcasting.";
-    minimum: f_minimum, f_clamp_max, "The smaller of each element and `other`, with broadcasting.";
+    pow: f_pow, pow, "Each element to the power of `other`, with broadcasting.";
+    maximum: f_maximum, at_least, "The larger of each element and `other`, with broadcasting.";
+    minimum: f_minimum, at_most, "The smaller of each element and `other`, with broadcasting.";
 }
 
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
@@ -120,9 +120,9 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     pub fn clamp<N>(&self, min: N, max: N) -> Tensor<S, N::DType, D>
     where
         T: Numeric,
-        N: Operand<S, T, D> + Into<Scalar>,
+        N: Operand<S, T, D> + Into<Number>,
     {
-        self.unary("clamp", |x| x.f_clamp(min, max))
+        self.unary("clamp", |x| number::clamp(x, min.into(), max.into()))
     }
 
     /// Each element, multiplied by `slope` if it is negative.
@@ -131,7 +131,9 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     where
         T: Float,
     {
-        self.unary("leaky_relu", |x| x.f_where_self(&x.f_gt(0)?, &x.f_mul_scalar(slope)?))
+        self.unary("leaky_relu", |x| -> Result<_> {
+            Ok(x.f_where_self(&number::gt(x, 0.into())?, &number::mul(x, slope.into())?)?)
+        })
     }
 
     /// PyTorch's `where`: each element where `mask` is true, and `other` elsewhere. All three
@@ -151,7 +153,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
             &other,
             Some(&mask.handle),
             |a, b| a.f_where_self(mask.as_tch(), b),
-            |a, b| a.f_where_scalarother(mask.as_tch(), b),
+            |a, b| number::where_else(mask.as_tch(), a, b),
         )
         .or_panic()
     }
@@ -161,13 +163,13 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     pub fn masked_fill<M: Shape, B: SameDType<bool>, E: Device>(
         &self,
         mask: &Tensor<M, B, E>,
-        value: impl Into<Scalar>,
+        value: impl Into<Number>,
     ) -> Tensor<<S as Broadcast<M>>::Out, T, D::Out>
     where
         S: Broadcast<M>,
         D: SameDevice<E>,
     {
-        let op = || self.as_tch().f_masked_fill(mask.as_tch(), value.into());
+        let op = || number::masked_fill(self.as_tch(), mask.as_tch(), value.into());
         elementwise("masked_fill", &[&self.handle, &mask.handle], op).or_panic()
     }
 

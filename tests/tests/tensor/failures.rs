@@ -112,6 +112,16 @@ fn outside_data_gives_errors_instead_of_panics() {
 }
 
 #[test]
+fn a_number_that_libtorch_refuses_is_reported_like_any_failure() {
+    let half: Tensor<S1<2>, f16, Cpu> = Tensor::zeros(Cpu);
+    assert!(reason(|| half.masked_fill(&half.eq(0), -1e9)).contains("overflow"));
+    assert!(reason(|| half.cast::<i64>().pow(-1)).contains("negative integer powers"));
+    assert!(Tensor::<S1<1>, i8, _>::try_full([1], 300, Cpu).is_err());
+    assert!(Tensor::<(Dyn,), i64, _>::try_arange(0..1 << 58, Cpu).is_err());
+    assert!(half.eq(0).erase_dtype().try_sub(1).is_err());
+}
+
+#[test]
 fn what_only_run_time_knows_of_a_dtype_is_refused_then() {
     let mask = any(&[2]).gt(0).erase_dtype();
     assert!(panic_of(|| &mask - &mask).contains("Subtraction"));

@@ -4,7 +4,7 @@ use std::any::{TypeId, type_name};
 
 use super::ToDevice;
 use crate::device::AnyDevice;
-use crate::dtype::{self, Float, bf16, f16};
+use crate::dtype::{self, AnyDType, Float, bf16, f16};
 use crate::error::{Error, ErrorKind, Result};
 use crate::tree::{Context, Path, Retag};
 
@@ -28,7 +28,8 @@ pub fn retag_boxed<L: Boxable>(layer: &L, at: &Path<'_>, cx: Context<'_>) -> Res
         || changes::<L, bf16>(cx)
         || changes::<L, f32>(cx)
         || changes::<L, f64>(cx);
-    if let (Some(kind), true) = (cx.request.dtype, changes) {
+    let typed = TypeId::of::<L::As<AnyDType>>() != TypeId::of::<L>();
+    if let (Some(kind), true) = (cx.request.dtype, changes && typed) {
         let message = format!(
             "the boxed `{}` has its dtype in its type, so it cannot become {}: box its `AnyDType` form",
             type_name::<L>(),

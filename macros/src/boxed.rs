@@ -75,10 +75,15 @@ pub fn expand(arguments: TokenStream, input: TokenStream) -> syn::Result<TokenSt
         #item
 
         #[doc(hidden)]
+        #[diagnostic::on_unimplemented(
+            message = "`{Self}` cannot be a boxed layer, whose type must not change when it moves",
+            note = "derive `ToDevice` for it, and implement the trait for its `AnyDevice` form alone"
+        )]
         #visibility trait #helper #generics: #private::Walk<#private::Moves> #clause {
             fn __retag(&self, #context) -> #krate::Result<#boxed>;
         }
 
+        #[diagnostic::do_not_recommend]
         impl #with_layer #helper #parameters for __Layer #clause {
             fn __retag(&self, #context) -> #krate::Result<#boxed> {
                 ::core::result::Result::Ok(#private::Box::new(#private::retag_boxed(self, __at, __cx)?))

@@ -40,7 +40,7 @@ pub struct Generics {
     pub params: Vec<Param>,
     /// Inline bounds and the where-clause, one bound to a predicate.
     predicates: Vec<Predicate>,
-    item: Ident,
+    pub item: Ident,
 }
 
 struct Predicate {

@@ -1,14 +1,14 @@
 //! The pieces of generated code that deal with one field or one variant.
 
-use proc_macro2::TokenStream;
+use proc_macro2::{Span, TokenStream};
 use quote::quote;
-use syn::Ident;
 use syn::spanned::Spanned;
+use syn::{Ident, Type};
 
 use super::local;
 use crate::ast::{Field, Item, Variant};
 use crate::generics::Role;
-use crate::usage::is_parameter;
+use crate::usage::{is_parameter, peel};
 
 /// How the walks treat a field.
 pub enum Treatment {
@@ -29,9 +29,8 @@ pub struct Bound<'a> {
 /// A pattern that binds all the fields of `variant`, and those fields.
 pub fn bind<'a>(item: &'a Item, variant: &'a Variant) -> (TokenStream, Vec<Bound<'a>>) {
     let bound = |(index, field): (usize, &'a Field)| {
-        let mut name = local(&format!("field{index}"));
-        name.set_span(name.span().located_at(field.ty.span()));
-        Bound { item, field, name }
+        // With the user's own span, an error about it is the same from every derive, and is shown once.
+        Bound { item, field, name: Ident::new(&format!("__field{index}"), landmark(&field.ty)) }
     };
     let fields: Vec<_> = variant.fields.iter().enumerate().map(bound).collect();
     (assemble(variant, fields.iter().map(|bound| &bound.name)), fields)
@@ -49,6 +48,30 @@ pub fn assemble(
 /// A match on a reference to the item. An empty enum has no arms, and must be matched by value.
 pub fn match_variants(subject: TokenStream, arms: &[TokenStream]) -> TokenStream {
     if arms.is_empty() { quote!(match *#subject {}) } else { quote!(match #subject { #(#arms)* }) }
+}
+
+/// Calls `method` for a `#[typetorch(leaf)]` item, through a probe as for a field.
+pub fn leaf_call(
+    item: &Item,
+    value: TokenStream,
+    method: TokenStream,
+    last: &Ident,
+) -> TokenStream {
+    let (krate, at) = (&item.krate, local("at"));
+    let [leaf, access] =
+        ["__leaf", "access"].map(|name| Ident::new(name, item.generics.item.span()));
+    quote! {
+        let #leaf = #value;
+        #krate::__private::probe_leaf(#leaf).#access(#leaf).#method(#leaf, #at, #last)
+    }
+}
+
+/// The token of a type to point at: `Arc` in `std::sync::Arc<T>`.
+fn landmark(ty: &Type) -> Span {
+    match peel(ty) {
+        Type::Path(path) if let Some(last) = path.path.segments.last() => last.ident.span(),
+        other => other.span(),
+    }
 }
 
 impl Bound<'_> {
@@ -88,8 +111,7 @@ impl Bound<'_> {
             }
             _ => quote!(probe::<#krate::__private::#mode, _>),
         };
-        // With the user's own span, the error is the same from every derive, and is shown once.
-        let access = Ident::new("access", self.field.ty.span());
-        quote!(#krate::__private::#probe(#name).#access())
+        let access = Ident::new("access", name.span());
+        quote!(#krate::__private::#probe(#name).#access(#name))
     }
 }

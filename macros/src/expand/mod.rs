@@ -68,8 +68,8 @@ fn requirements(item: &Item, module: TokenStream, cloned: bool) -> TokenStream {
     let krate = &item.krate;
     let modules = item.generics.with_role(Role::Module);
     let mut predicates = quote!(#(#modules: #module,)*);
-    let generic =
-        |ty| item.generics.with_role(Role::Fixed).any(|param| mention(ty, param).is_some());
+    let types = || item.generics.params.iter().filter(|param| param.role != Role::Value);
+    let generic = |ty| types().any(|param| mention(ty, &param.ident).is_some());
     for field in item.fields().filter(|field| field.is_skipped() && generic(&field.ty)) {
         let ty = &field.ty;
         predicates

@@ -3,7 +3,7 @@
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote};
 
-use super::fields::{Bound, Treatment, assemble, bind, match_variants};
+use super::fields::{Bound, Treatment, assemble, bind, leaf_call, match_variants};
 use super::{local, requirements, twin};
 use crate::ast::{Body, Item, Variant};
 use crate::generics::Role;
@@ -15,7 +15,7 @@ pub fn expand(item: &Item) -> TokenStream {
 
     let body = match &item.body {
         Body::Broken => quote!(::core::unreachable!()),
-        Body::Leaf => quote!(#private::retag_leaf(#source, #at, #cx)),
+        Body::Leaf => leaf_call(item, quote!(#source), quote!(transfer), &cx),
         Body::Variants(variants) => {
             let arms: Vec<_> = variants.iter().map(|variant| arm(item, variant)).collect();
             match_variants(source.to_token_stream(), &arms)

@@ -3,7 +3,7 @@
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 
-use super::fields::{Treatment, bind, match_variants};
+use super::fields::{Treatment, bind, leaf_call, match_variants};
 use super::{local, requirements};
 use crate::ast::{Body, Item};
 
@@ -14,7 +14,9 @@ pub fn expand(item: &Item, mode: &str) -> TokenStream {
     let done = quote!(::core::result::Result::Ok(()));
 
     let (walk, walk_mut) = match &item.body {
-        Body::Leaf if mode == "Moves" => (quote!(#private::walk_leaf(self, #at, #visit)), done),
+        Body::Leaf if mode == "Moves" => {
+            (leaf_call(item, quote!(self), quote!(walk), &visit), done)
+        }
         Body::Leaf | Body::Broken => (done.clone(), done),
         Body::Variants(variants) => {
             let (mut arms, mut mut_arms) = (Vec::new(), Vec::new());

@@ -70,6 +70,7 @@ macro_rules! static_devices {
         impl<$($generics)*> Sealed for $device {}
         impl<$($generics)*> StaticDevice for $device {}
 
+        #[diagnostic::do_not_recommend]
         impl<$($generics)*> Device for $device {
             const PLACEMENT: Placement = Placement::Fixed($value);
 
@@ -127,6 +128,7 @@ static_devices! {
 
 impl Sealed for AnyDevice {}
 
+#[diagnostic::do_not_recommend]
 impl Device for AnyDevice {
     const PLACEMENT: Placement = Placement::Dynamic;
 

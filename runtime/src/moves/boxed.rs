@@ -9,13 +9,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::tree::{Context, Path, Retag};
 
 /// A layer whose type need not change when it moves.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be a boxed layer, whose type must not change when it moves",
-    note = "derive `ToDevice` for it, and implement the trait for its `AnyDevice` form alone"
-)]
 pub trait Boxable: ToDevice<On<AnyDevice> = Self> + Retag<Self> + 'static {}
 
-#[diagnostic::do_not_recommend]
 impl<L: ToDevice<On<AnyDevice> = L> + Retag<L> + 'static> Boxable for L {}
 
 /// Retags a boxed layer as its own type. A cast that would have changed that type is an error,

@@ -55,6 +55,7 @@ unchanged! {
     [] tch::Tensor;
     [] Mode;
     [] Box<str>;
+    ['r,] &'r str;
     [P: ?Sized,] PhantomData<P>;
 }
 

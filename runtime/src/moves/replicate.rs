@@ -63,6 +63,7 @@ pub trait Pairwise<Values> {
 
 macro_rules! lists {
     ($([$($generics:tt)*] $list:ty;)*) => {$(
+        #[diagnostic::do_not_recommend]
         impl<D: Device, $($generics)*> Devices for $list {
             type Copies<M: ToDevice> = Vec<M::On<D>>;
 
@@ -96,6 +97,7 @@ fn copies<M: ToDevice, D: Device>(
 
 macro_rules! tuple {
     ($(($index:tt $value:ident $device:ident))*) => {
+        #[diagnostic::do_not_recommend]
         impl<$($device: Device),*> Devices for ($($device,)*) {
             type Copies<M: ToDevice> = ($(M::On<$device>,)*);
 
@@ -108,6 +110,7 @@ macro_rules! tuple {
             }
         }
 
+        #[diagnostic::do_not_recommend]
         impl<$($value: ToDevice, $device: Device),*> Pairwise<($($value,)*)> for ($($device,)*) {
             type Out = ($($value::On<$device>,)*);
 

@@ -2,7 +2,7 @@
 
 use tch::Kind;
 
-use super::{Context, Copying, Node, Path, Visit};
+use super::{Context, Copying, Route};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
@@ -64,30 +64,22 @@ pub struct LeafRequest {
     pub may_share: bool,
 }
 
-/// The walk of a `#[typetorch(leaf)]` type.
-pub fn walk_leaf(leaf: &impl Leaf, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-    visit(at, Node::Custom { device: leaf.location(), bytes: leaf.bytes() })
-}
-
-/// The retagging of a `#[typetorch(leaf)]` type, which moves it at once.
-pub fn retag_leaf<L: Leaf>(leaf: &L, at: &Path<'_>, cx: Context<'_>) -> Result<L> {
-    let transfer = || {
-        let device = match (leaf.location(), cx.request.route) {
-            (Some(now), _) => {
-                let device = cx.routed(now, false);
-                cx.note_move(now, device.unwrap_or(now), false)?;
-                device
-            }
-            (None, super::Route::To(device)) => {
-                cx.tally.borrow_mut().moved = Some(true);
-                Some(device)
-            }
-            (None, _) => None,
-        };
-        // Only the leaf knows whether it has floats, so the cast cannot be called idle.
-        cx.tally.borrow_mut().cast = Some(true);
-        let may_share = cx.request.copying != Copying::Always;
-        leaf.transfer(LeafRequest { device, dtype: cx.request.dtype, may_share })
+/// Moves a user's leaf, at once rather than with the batch of tensors.
+pub(super) fn transfer<L: Leaf>(leaf: &L, cx: Context<'_>) -> Result<L> {
+    let device = match (leaf.location(), cx.request.route) {
+        (Some(now), _) => {
+            let device = cx.routed(now, false);
+            cx.note_move(now, device.unwrap_or(now), false)?;
+            device
+        }
+        (None, Route::To(device)) => {
+            cx.tally.borrow_mut().moved = Some(true);
+            Some(device)
+        }
+        (None, _) => None,
     };
-    transfer().map_err(|error| error.at(at))
+    // Only the leaf knows whether it has floats, so the cast cannot be called idle.
+    cx.tally.borrow_mut().cast = Some(true);
+    let may_share = cx.request.copying != Copying::Always;
+    leaf.transfer(LeafRequest { device, dtype: cx.request.dtype, may_share })
 }

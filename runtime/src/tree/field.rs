@@ -1,13 +1,14 @@
 //! How generated code reaches a field.
 //!
 //! A field of the wrong type would fail in each method of each derive, with a different trait.
-//! So generated code first asks a probe, as in `probe(field).access().node(field)`. For a good
+//! So generated code first asks a probe, as in `probe(field).access(field).node(field)`. For a good
 //! type, `access` is the probe's own method. For a bad one it is found through `Deref`, always
 //! fails with the same words, which rustc prints once, and returns a value that accepts anything.
 #![allow(missing_docs)]
 
 use std::{marker::PhantomData, ops::Deref};
 
+use super::custom::{self, Leaf};
 use super::rows::Rows;
 use super::{Context, Cut, Label, Node, NodeMut, Path, Retag, Visit, VisitMut, Walk};
 use crate::device::Device;
@@ -83,50 +84,53 @@ macro_rules! probes {
 }
 
 probes! {
-    probe -> Probe<M> else Underived<T> = Underived(PhantomData);
+    probe -> Probe<M> else Underived = Underived;
     probe_split -> SplitProbe<M> else Probe<M, T> = Probe(PhantomData);
-    probe_skipped -> SkipProbe<> else Suspect<T> = Suspect(PhantomData);
+    probe_skipped -> SkipProbe<> else Suspect = Suspect;
+    probe_leaf -> LeafProbe<> else NoLeaf = NoLeaf;
 }
 
 impl<M, T: Walk<M>> Probe<M, T> {
-    pub fn access(&self) -> AsTree<M> {
+    pub fn access(&self, _: &T) -> AsTree<M> {
         AsTree(PhantomData)
     }
 }
 
 impl<M, T: Rows> SplitProbe<M, T> {
-    pub fn access(&self) -> AsRows {
+    pub fn access(&self, _: &T) -> AsRows {
         AsRows
     }
 }
 
 /// Tensors are never `Sync`, and that shows through any struct or container but a lock.
 impl<T: Sync> SkipProbe<T> {
-    pub fn access(&self) -> AsPlain {
+    pub fn access(&self, _: &T) -> AsPlain {
         AsPlain
     }
 }
 
-pub struct Underived<T>(PhantomData<fn(&T)>);
-
-impl<T> Underived<T> {
-    pub fn access(&self) -> Refused
-    where
-        T: HasDerives,
-    {
-        Refused
+impl<T: Leaf> LeafProbe<T> {
+    pub fn access(&self, _: &T) -> AsLeaf {
+        AsLeaf
     }
 }
 
-pub struct Suspect<T>(PhantomData<fn(&T)>);
+macro_rules! refusals {
+    ($($fallback:ident: $unmet:ident;)*) => {$(
+        pub struct $fallback;
 
-impl<T> Suspect<T> {
-    pub fn access(&self) -> Refused
-    where
-        T: HoldsNoTensor,
-    {
-        Refused
-    }
+        impl $fallback {
+            pub fn access<T: $unmet>(&self, _: &T) -> Refused {
+                Refused
+            }
+        }
+    )*};
+}
+
+refusals! {
+    Underived: HasDerives;
+    Suspect: HoldsNoTensor;
+    NoLeaf: Leaf;
 }
 
 #[diagnostic::on_unimplemented(
@@ -209,6 +213,18 @@ impl AsRows {
     }
 }
 
+pub struct AsLeaf;
+
+impl AsLeaf {
+    pub fn walk(self, leaf: &impl Leaf, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
+        visit(at, Node::Custom { device: leaf.location(), bytes: leaf.bytes() })
+    }
+
+    pub fn transfer<L: Leaf>(self, leaf: &L, at: &Path<'_>, cx: Context<'_>) -> Result<L> {
+        custom::transfer(leaf, cx).map_err(|error| error.at(at))
+    }
+}
+
 pub struct AsPlain;
 
 impl AsPlain {
@@ -230,6 +246,14 @@ impl Refused {
     }
 
     pub fn retag<A, B>(self, _: Label, _: &A, _: &Path<'_>, _: Context<'_>) -> Result<B> {
+        unreachable!()
+    }
+
+    pub fn walk<T>(self, _: &T, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
+        unreachable!()
+    }
+
+    pub fn transfer<T>(self, _: &T, _: &Path<'_>, _: Context<'_>) -> Result<T> {
         unreachable!()
     }
 

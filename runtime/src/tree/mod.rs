@@ -17,7 +17,7 @@ mod rows;
 mod sequences;
 mod walk;
 
-pub use custom::{Leaf, LeafRequest, retag_leaf, walk_leaf};
+pub use custom::{Leaf, LeafRequest};
 pub use leaves::Mode;
 pub use maps::Key;
 pub(crate) use path::Batching;

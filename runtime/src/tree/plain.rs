@@ -24,7 +24,6 @@ macro_rules! for_plain_types {
             [] std::time::Duration; [] std::time::Instant; [] std::time::SystemTime;
             [] std::cmp::Ordering; [] std::ops::RangeFull; [] tch::Kind; [] tch::Reduction;
             [] crate::Mps; [const N: usize,] crate::CpuN<N>; [const N: usize,] crate::Cuda<N>;
-            ['r, P: crate::tree::Inert + ?Sized,] &'r P;
             ['r, P: crate::tree::Inert + ToOwned + ?Sized,] std::borrow::Cow<'r, P>;
             [P: crate::tree::Inert + ?Sized,] std::sync::Arc<P>;
             [P: crate::tree::Inert + ?Sized,] std::rc::Rc<P>;
@@ -91,6 +90,11 @@ macro_rules! cloned {
 }
 for_plain_types!(cloned);
 cloned!([] Box<str>;);
+
+// References are fields and no more. As `ToDevice` types of their own they would blur the error for
+// a method called on `&Model` where `Model` lacks the derive.
+no_nodes!(['r, P: Inert + ?Sized,] &'r P;);
+cloned!(['r, P: Inert + ?Sized,] &'r P;);
 
 macro_rules! atomics {
     ($($atomic:ident)*) => {$(

@@ -1,6 +1,7 @@
 // Asks libtorch about its back ends, and empties their caching allocators.
 #include "bridge.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -18,7 +19,7 @@ struct Presence {
   int64_t devices;
 };
 
-// `sys::backend::Memory`.
+// `sys::backend::DeviceMemory`.
 struct Memory {
   uint64_t free;
   uint64_t total;
@@ -75,6 +76,8 @@ extern "C" char *tt_empty_cache() {
     if (at::detail::getMPSHooks().hasMPS()) at::detail::getMPSHooks().emptyCache();
     if (!c10::impl::hasDeviceGuardImpl(DeviceType::CUDA)) return;
     c10::DeviceAllocator *allocator = c10::getDeviceAllocator(DeviceType::CUDA);
-    if (allocator->initialized()) allocator->emptyCache();
+    if (!allocator->initialized()) return;
+    allocator->emptyCache();
+    if (auto *pinned = at::getHostAllocator(DeviceType::CUDA)) pinned->empty_cache();
   });
 }

@@ -29,6 +29,9 @@ mod moves;
 mod transfer;
 mod tree;
 
+// Measuring, feeding and sharing what is on a device.
+mod resident;
+
 // Working with a model's parameters.
 mod parameters;
 
@@ -42,6 +45,7 @@ pub use moves::{Convert, DeviceOf, Devices, DevicesOf, OnDevice, OnDevices, Pair
 pub use moves::{Rejected, ReplaceDevice, Replicate, ToDevice, convert};
 pub use parameter::Parameter;
 pub use parameters::*;
+pub use resident::*;
 pub use select::*;
 pub use shape::*;
 pub use tch;

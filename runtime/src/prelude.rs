@@ -2,7 +2,7 @@
 
 // Devices.
 pub use crate::{AnyDevice, Cpu, CpuN, Cuda, Device, Mps, StaticDevice};
-pub use crate::{select_device, with_device};
+pub use crate::{Batches, Footprint, Shared, select_device, with_device};
 
 // Dtypes, shapes and tensors.
 pub use crate::{AnyDType, DType, Elem, Float, Numeric, bf16, f16, with_dtype};

@@ -14,6 +14,7 @@ mod to_device;
 pub use boxed::{Boxable, retag_boxed};
 pub use convert::{Convert, ReplicateBounded, convert};
 pub use placed::{DeviceOf, DevicesOf, OnDevice, OnDevices};
+pub(crate) use query::sites;
 pub use rejected::Rejected;
 pub use replace::{MapBatch, MapDevice, MapShape, ReplaceDevice, Rewrite};
 pub use replicate::{Devices, Pairwise, Replicate};

@@ -37,3 +37,13 @@ pub(crate) fn recording<T>(on: bool, body: impl FnOnce() -> T) -> T {
     let _restore = tch::no_grad_guard();
     if on { tch::with_grad(body) } else { body() }
 }
+
+/// Whether this thread records gradients.
+pub(crate) fn is_recording() -> bool {
+    // SAFETY: the call only swaps a thread-local flag, and the second puts it back.
+    unsafe {
+        let recording = torch_sys::at_grad_set_enabled(0);
+        torch_sys::at_grad_set_enabled(recording);
+        recording != 0
+    }
+}

@@ -10,6 +10,7 @@ pub(crate) mod block;
 pub(crate) mod bytes;
 pub(crate) mod inspect;
 pub(crate) mod number;
+pub(crate) mod storages;
 pub(crate) mod stream;
 pub(crate) mod threads;
 

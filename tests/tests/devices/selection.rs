@@ -107,10 +107,9 @@ fn the_choice_is_cached_until_a_reset_and_a_logger_hears_of_each_back_end() {
 }
 
 #[test]
-fn a_present_card_is_selected() {
-    if !tch::Cuda::is_available() {
-        return eprintln!("skipped: no CUDA device");
+fn each_device_present_is_selected_when_preferred() {
+    for device in typetorch_tests::devices() {
+        prefer_device(device).unwrap();
+        assert_eq!(try_select_device(), Ok(device));
     }
-    prefer_device(Backend::Cuda).unwrap();
-    assert_eq!(try_select_device(), Ok(AnyDevice::Cuda(0)));
 }

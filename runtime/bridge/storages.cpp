@@ -1,0 +1,36 @@
+// Finds the memory that a tensor keeps alive.
+#include "bridge.h"
+
+// `sys::storages::Storage`, which documents the fields.
+struct Storage {
+  const void *id;
+  size_t bytes;
+  size_t users;
+};
+
+// Fills up to three entries, and leaves the others as they are.
+extern "C" char *tt_storages(const at::Tensor *tensor, Storage *out) {
+  return guarded([&] {
+    if (!tensor->defined()) return;
+    auto note = [&](const at::Tensor &part) {
+      if (!part.has_storage()) return;
+      const c10::Storage &storage = part.storage();
+      *out++ = {storage.unsafeGetStorageImpl(), storage.nbytes(), storage.use_count()};
+    };
+    switch (tensor->layout()) {
+    case c10::kSparse:
+      note(tensor->_indices()), note(tensor->_values());
+      break;
+    case c10::kSparseCsr:
+    case c10::kSparseBsr:
+      note(tensor->crow_indices()), note(tensor->col_indices()), note(tensor->values());
+      break;
+    case c10::kSparseCsc:
+    case c10::kSparseBsc:
+      note(tensor->ccol_indices()), note(tensor->row_indices()), note(tensor->values());
+      break;
+    default:
+      note(*tensor);
+    }
+  });
+}

@@ -1,0 +1,166 @@
+//! Loading and moving the next batches while the current one is in use.
+
+use std::sync::mpsc::{self, Receiver};
+use std::thread::{self, JoinHandle};
+use std::{iter::FusedIterator, mem, panic, time::Duration};
+
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::moves::ToDevice;
+use crate::sys::autograd;
+
+const DEFAULT_DEPTH: usize = 2;
+const MAX_DEPTH: usize = 1024;
+
+/// How long a drop waits for the worker. It has to wait, since a thread that is inside libtorch
+/// when the process exits can crash it; but a source may block until the consumer goes on.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Delivers an iterator's items on a device, ahead of their use.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// let batches = (0..3).map(|_| Tensor::<S2<8, 4>, f32, _>::randn(Cpu));
+/// for batch in batches.prefetch_to(CpuN::<1>) {
+///     let batch: Tensor<S2<8, 4>, f32, CpuN<1>> = batch?;
+/// }
+/// # Ok::<(), typetorch::Error>(())
+/// ```
+pub trait Batches: Iterator + Sized + Send + 'static {
+    /// Runs this iterator on a thread of its own, and yields each item's copy on `device`, in order.
+    fn prefetch_to<D>(self, device: D) -> Prefetch<<Self::Item as ToDevice>::On<D>>
+    where
+        D: Device + 'static,
+        Self::Item: ToDevice<On<D>: Send>,
+    {
+        Prefetch::new(self.map(move |item| item.to_device(device)))
+    }
+
+    /// As [`prefetch_to`](Self::prefetch_to), for a source that can fail. Its errors keep their
+    /// places among the batches.
+    fn try_prefetch_to<D, T, E>(self, device: D) -> Prefetch<T::On<D>, E>
+    where
+        Self: Iterator<Item = Result<T, E>>,
+        D: Device + 'static,
+        T: ToDevice<On<D>: Send>,
+        E: From<Error> + Send,
+    {
+        Prefetch::new(self.map(move |item| Ok(item?.to_device(device)?)))
+    }
+}
+
+impl<I: Iterator + Send + 'static> Batches for I {}
+
+/// An iterator whose items are made on another thread; see [`Batches`].
+///
+/// The thread starts at the first `next`, in that caller's gradient mode. A panic in the source
+/// resumes in the consumer, after the items before it. Dropping the iterator stops the thread once
+/// the source has made the item that it is working on.
+#[must_use = "iterators are lazy"]
+pub struct Prefetch<T, E = Error> {
+    state: State<Result<T, E>>,
+    depth: usize,
+    remaining: (usize, Option<usize>),
+}
+
+enum State<T> {
+    Waiting(Box<dyn Iterator<Item = T> + Send>),
+    Running(Worker<T>),
+    Finished,
+}
+
+struct Worker<T> {
+    items: Receiver<T>,
+    /// Disconnects when the thread has dropped the source.
+    alive: Receiver<()>,
+    thread: JoinHandle<()>,
+}
+
+impl<T, E> Prefetch<T, E> {
+    fn new(source: impl Iterator<Item = Result<T, E>> + Send + 'static) -> Self {
+        let remaining = source.size_hint();
+        Self { state: State::Waiting(Box::new(source)), depth: DEFAULT_DEPTH, remaining }
+    }
+
+    /// Sets how many batches may exist beyond those already yielded: 2 by default.
+    ///
+    /// # Panics
+    /// If `depth` is not between 1 and 1,024, or iteration has begun.
+    #[track_caller]
+    pub fn depth(mut self, depth: usize) -> Self {
+        assert!(
+            (1..=MAX_DEPTH).contains(&depth),
+            "the depth must be 1 to {MAX_DEPTH}, not {depth}"
+        );
+        assert!(matches!(self.state, State::Waiting(_)), "set the depth before the first batch");
+        self.depth = depth;
+        self
+    }
+}
+
+impl<T: Send + 'static> Worker<T> {
+    fn start(mut source: Box<dyn Iterator<Item = T> + Send>, depth: usize) -> Result<Self> {
+        // The worker holds one more while it waits for room.
+        let (sender, items) = mpsc::sync_channel(depth - 1);
+        let (living, alive) = mpsc::channel();
+        let recording = autograd::is_recording();
+        let work = move || {
+            let _living = living;
+            // The only error is that the consumer has gone.
+            let _ = autograd::recording(recording, move || {
+                source.try_for_each(|item| sender.send(item))
+            });
+        };
+        match thread::Builder::new().name("typetorch-prefetch".into()).spawn(work) {
+            Ok(thread) => Ok(Self { items, alive, thread }),
+            Err(error) => Err(Error::new(
+                ErrorKind::Io,
+                format!("cannot start a thread for batches: {error}"),
+            )),
+        }
+    }
+}
+
+impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Prefetch<T, E> {
+    type Item = Result<T, E>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (lower, upper) = mem::replace(&mut self.remaining, (0, Some(0)));
+        let worker = match mem::replace(&mut self.state, State::Finished) {
+            State::Waiting(source) => match Worker::start(source, self.depth) {
+                Ok(worker) => worker,
+                Err(error) => return Some(Err(error.into())),
+            },
+            State::Running(worker) => worker,
+            State::Finished => return None,
+        };
+        let Ok(item) = worker.items.recv() else {
+            worker.thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+            return None;
+        };
+        self.state = State::Running(worker);
+        self.remaining = (lower.saturating_sub(1), upper.map(|upper| upper.saturating_sub(1)));
+        Some(item)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.remaining
+    }
+}
+
+impl<T: Send + 'static, E: From<Error> + Send + 'static> FusedIterator for Prefetch<T, E> {}
+
+impl<T, E> Drop for Prefetch<T, E> {
+    fn drop(&mut self) {
+        if let State::Running(Worker { items, alive, thread }) =
+            mem::replace(&mut self.state, State::Finished)
+        {
+            drop(items);
+            if alive.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Disconnected) {
+                // A panic in a batch that nobody asked for has been printed, and concerns no one.
+                let _ = thread.join();
+            }
+        }
+    }
+}

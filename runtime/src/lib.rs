@@ -22,6 +22,7 @@ mod select;
 
 // The leaves.
 mod parameter;
+mod placeholder;
 mod tensor;
 
 // Models as trees, the engine that copies their leaves, and the calls built on the two.
@@ -32,12 +33,18 @@ mod tree;
 // Measuring, feeding and sharing what is on a device.
 mod resident;
 
+// A model's tensors by path, and their files.
+mod checkpoint;
+mod inventory;
+mod pattern;
+
 // Working with a model's parameters.
 mod parameters;
 
 // Layers and optimizers.
 pub mod nn;
 
+pub use checkpoint::{Checkpoint, LeftOut};
 pub use device::*;
 pub use dtype::*;
 pub use error::{Error, ErrorKind, Result};

@@ -32,6 +32,11 @@ impl<S: Shape, T: DType, D: Device> Parameter<S, T, D> {
         Self { tensor: Tensor::assume(self.as_tch().shallow_clone(), self.tensor.handle.device) }
     }
 
+    /// Whether training leaves this parameter as it is.
+    pub fn is_frozen(&self) -> bool {
+        !self.as_tch().requires_grad()
+    }
+
     /// The device that the parameter is on.
     pub fn device(&self) -> D {
         self.tensor.device()

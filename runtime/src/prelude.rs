@@ -12,3 +12,6 @@ pub use crate::{Parameter, Tensor, manual_seed, no_grad};
 
 // Trees and moves.
 pub use crate::{Convert, DeviceOf, DevicesOf, Mode, Parameters, Replicate, ToDevice, tch};
+
+// Checkpoints.
+pub use crate::Checkpoint;

@@ -1,0 +1,138 @@
+//! Replaces a file so that it is never seen half written, even after a crash.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, SyncSender};
+
+use tempfile::NamedTempFile;
+
+use super::{io_error, prefixed};
+use crate::error::{Error, ErrorKind, Result};
+
+const SUFFIX: &str = ".partial";
+
+/// How many random characters a temporary file's name has.
+const RANDOM: usize = 8;
+
+/// As many as Linux follows.
+const MAX_SYMLINKS: usize = 40;
+
+/// The disk is asked to catch up after this many bytes.
+const STRETCH: usize = 8 << 20;
+
+/// Has `write` fill a new file, syncs that, and renames it over the file that `path` leads to.
+pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let (target, old) = resolve(path)?;
+    let folder =
+        target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let directory = File::open(folder)
+        .map_err(|error| prefixed(format_args!("folder {}", folder.display()), io_error(error)))?;
+    let name = target.file_name().unwrap_or_default().to_string_lossy();
+    let prefix = format!(".{}.", &name[..name.floor_char_boundary(200)]);
+    remove_abandoned(folder, &prefix);
+
+    let temporary = create(folder, &prefix, old.as_ref()).map_err(io_error)?;
+    write_through(temporary.as_file(), write)?;
+    temporary.persist(&target).map_err(|error| io_error(error.error))?;
+    match directory.sync_all() {
+        // Some network file systems have no sync for a folder, and need none.
+        Err(error) if error.kind() != io::ErrorKind::InvalidInput => {
+            Err(prefixed("it is written, but its folder could not be synced", io_error(error)))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Follows symlinks, also to a file that is yet to be made. Returns too what is there now.
+fn resolve(path: &Path) -> Result<(PathBuf, Option<Metadata>)> {
+    let refuse = |message| Err(Error::new(ErrorKind::Io, message));
+    let mut path = path.to_owned();
+    for _ in 0..MAX_SYMLINKS {
+        match fs::symlink_metadata(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((path, None)),
+            Err(error) => return Err(io_error(error)),
+            Ok(old) if old.is_symlink() => {
+                path = path.with_file_name(fs::read_link(&path).map_err(io_error)?)
+            }
+            Ok(old) if old.is_dir() => return refuse("it is a folder: name a file in it"),
+            Ok(old) if !old.is_file() => return refuse("it is not a regular file"),
+            Ok(old) if old.permissions().readonly() => return refuse("it is read-only"),
+            Ok(old) => return Ok((path, Some(old))),
+        }
+    }
+    refuse("its symlinks form a loop")
+}
+
+/// A locked temporary file with the owner and permissions of the `old` one, or else the usual.
+fn create(folder: &Path, prefix: &str, old: Option<&Metadata>) -> io::Result<NamedTempFile> {
+    let temporary = tempfile::Builder::new()
+        .prefix(prefix)
+        .suffix(SUFFIX)
+        .rand_bytes(RANDOM)
+        .permissions(Permissions::from_mode(if old.is_some() { 0o600 } else { 0o666 }))
+        .tempfile_in(folder)?;
+    let file = temporary.as_file();
+    // Not every file system has locks, owners and modes, and only root can give a file away.
+    let _ = file.lock();
+    if let Some(old) = old {
+        let _ = fchown(file, None, Some(old.gid()));
+        let _ = file.set_permissions(old.permissions());
+        let _ = fchown(file, Some(old.uid()), None);
+    }
+    Ok(temporary)
+}
+
+/// Removes what killed saves to the same path left. A live save locks its file before it writes.
+fn remove_abandoned(folder: &Path, prefix: &str) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let random = name.to_str().and_then(|name| name.strip_prefix(prefix)?.strip_suffix(SUFFIX));
+        if random.is_some_and(|random| random.len() == RANDOM)
+            && entry.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
+            && File::open(entry.path()).is_ok_and(|file| file.try_lock_shared().is_ok())
+        {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+/// Writes and syncs `file`. A second thread syncs what is written so far, so that the disk works
+/// while the rest is still being copied.
+fn write_through(file: &File, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let (wake, woken) = mpsc::sync_channel(1);
+    std::thread::scope(|scope| {
+        let sync = move || woken.iter().try_for_each(|()| file.sync_data());
+        let syncer = std::thread::Builder::new().spawn_scoped(scope, sync).map_err(io_error)?;
+        let mut out = BufWriter::with_capacity(256 << 10, Paced { file, unsynced: 0, wake });
+        write(&mut out)?;
+        drop(out.into_inner().map_err(|error| io_error(error.into_error()))?);
+        let synced = syncer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        synced.and_then(|()| file.sync_all()).map_err(io_error)
+    })
+}
+
+/// A file that calls for a sync after each [`STRETCH`].
+struct Paced<'f> {
+    file: &'f File,
+    unsynced: usize,
+    wake: SyncSender<()>,
+}
+
+impl Write for Paced<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(&bytes[..bytes.len().min(STRETCH)])?;
+        self.unsynced += written;
+        if self.unsynced >= STRETCH {
+            self.unsynced = 0;
+            // If a call is waiting already, that sync will cover these bytes too.
+            let _ = self.wake.try_send(());
+        }
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

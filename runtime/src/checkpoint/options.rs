@@ -1,0 +1,187 @@
+//! `Checkpoint`: an open checkpoint, and how to load it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashSet;
+
+use super::files::Files;
+use super::keys::Rule;
+use super::plan::{Plan, Terms, plan};
+use super::{cannot, read};
+use crate::error::{Error, Result};
+use crate::inventory::{Entry, inventory};
+use crate::pattern::{Pattern, trim};
+use crate::placeholder::{Placeholders, with_placeholders};
+use crate::tree::{Names, Walk};
+
+/// An open safetensors checkpoint, for a load with options.
+///
+/// A load checks everything before it writes, so one that is refused leaves the model unchanged.
+/// Prefixes and renames apply in the order of their calls.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// #[derive(Parameters)]
+/// struct Head {
+///     weight: Parameter<S2<4, 2>, f32, Cpu>,
+/// }
+/// let new = || Head { weight: Parameter::normal(0.02, Cpu) };
+///
+/// let folder = tempfile::tempdir()?;
+/// let path = folder.path().join("model.safetensors");
+/// vec![new(), new()].save(&path)?;
+/// let second = Checkpoint::open(&path)?.strip_prefix("1").ignore("0").build(new)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use = "nothing is loaded until `load` or `build` is called"]
+pub struct Checkpoint<'a> {
+    path: PathBuf,
+    files: Files,
+    terms: Terms,
+    progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
+}
+
+/// What [`Checkpoint::load_partial`] left out.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LeftOut {
+    /// The model's paths that the file lacks, in the order of the fields. They keep their values.
+    pub missing: Vec<String>,
+    /// The file's keys that the model lacks, sorted.
+    pub unused: Vec<String>,
+}
+
+impl<'a> Checkpoint<'a> {
+    /// Opens a safetensors file, a `.json` index of shards or a folder with either, and checks
+    /// the headers.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let files = Files::open(path).map_err(|error| cannot("load", path, error))?;
+        Ok(Self { path: path.into(), files, terms: Terms::default(), progress: None })
+    }
+
+    /// Each tensor's key and shape, as the file has them.
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.files.tensors.iter().map(|stored| (&*stored.key, &*stored.info.shape))
+    }
+
+    /// Removes `prefix` from the keys that start with it.
+    pub fn strip_prefix(self, prefix: &str) -> Self {
+        self.with(Rule::StripPrefix(trim(prefix).into()))
+    }
+
+    /// Puts `prefix` before every key.
+    pub fn add_prefix(self, prefix: &str) -> Self {
+        self.with(Rule::AddPrefix(trim(prefix).into()))
+    }
+
+    /// Replaces the first run of whole segments in each key that reads `from`. A `*` stands for
+    /// one segment and carries it over: `rename("h.*.ln_1", "blocks.*.norm")`.
+    pub fn rename(self, from: &str, to: &str) -> Self {
+        self.with(Rule::rename(from, to))
+    }
+
+    /// Passes over the file's keys at and below `pattern`, as the file spells them or as renamed.
+    /// `*` stands for any part of one segment, and `**` for any number of segments.
+    pub fn ignore(self, pattern: &str) -> Self {
+        self.with(Rule::Ignore(Pattern::new(pattern)))
+    }
+
+    /// Leaves the model's tensors at and below `pattern` as they are, whatever the file has there.
+    pub fn keep(mut self, pattern: &str) -> Self {
+        self.terms.kept.push(Pattern::new(pattern));
+        self
+    }
+
+    /// Has the load call `report` now and then with the bytes read so far and the total.
+    pub fn progress(self, report: impl FnMut(u64, u64) + 'a) -> Self {
+        Self { progress: Some(Box::new(report)), ..self }
+    }
+
+    fn with(mut self, rule: Rule) -> Self {
+        self.terms.rules.push(rule);
+        self
+    }
+
+    /// Loads into `model`, which must have a tensor for each key and a key for each tensor.
+    pub fn load(mut self, model: &mut (impl Walk<Names> + ?Sized)) -> Result<()> {
+        self.load_into(&inventory(model)?, None).map(drop)
+    }
+
+    /// Loads the tensors that both have, and returns what only one has. A wrong shape is still an
+    /// error, as is a load of nothing or an option that applies to no key.
+    pub fn load_partial(mut self, model: &mut (impl Walk<Names> + ?Sized)) -> Result<LeftOut> {
+        self.terms.partial = true;
+        self.load_into(&inventory(model)?, None).map(Option::unwrap_or_default)
+    }
+
+    /// Constructs a model and loads into it, without drawing the random weights that the file
+    /// replaces.
+    ///
+    /// Inside `construct`, the layers and [`Parameter::normal`](crate::Parameter::normal) and
+    /// `uniform` get placeholders. If the load would leave any, or a tensor that may have been
+    /// computed from one, that model is dropped and `construct` runs again with real values.
+    pub fn build<M: Walk<Names>>(self, construct: impl Fn() -> M) -> Result<M> {
+        self.try_build(|| Ok(construct()))
+    }
+
+    /// As [`build`](Self::build), for a constructor that can fail.
+    pub fn try_build<M: Walk<Names>, E: From<Error>>(
+        mut self,
+        construct: impl Fn() -> Result<M, E>,
+    ) -> Result<M, E> {
+        if let (Ok(model), placeholders) = with_placeholders(&construct)
+            && self.load_into(&inventory(&model)?, Some(placeholders))?.is_some()
+        {
+            return Ok(model);
+        }
+        let mut model = construct()?;
+        self.load(&mut model)?;
+        Ok(model)
+    }
+
+    /// Returns `None`, having written nothing, if a trace of `placeholders` would remain.
+    fn load_into(
+        &mut self,
+        entries: &[Entry],
+        placeholders: Option<Placeholders>,
+    ) -> Result<Option<LeftOut>> {
+        let load = || {
+            let plan = plan(&self.files, entries, &self.terms)?;
+            if let Some(placeholders) = placeholders
+                && !erases(&plan, entries, placeholders)?
+            {
+                return Ok(None);
+            }
+            read::carry_out(&self.files, plan.reads, self.progress.as_deref_mut())?;
+            Ok(Some(plan.left_out))
+        };
+        load().map_err(|error| cannot("load", &self.path, error))
+    }
+}
+
+/// Whether `plan` overwrites every placeholder, and every tensor that may have come from one.
+fn erases(plan: &Plan<'_>, entries: &[Entry], placeholders: Placeholders) -> Result<bool> {
+    let mut overwritten = FxHashSet::default();
+    for read in &plan.reads {
+        let facts = read.entry.facts()?;
+        if facts.dense && facts.elements * read.to.elt_size_in_bytes() as i64 == facts.storage_bytes
+        {
+            overwritten.insert(facts.storage);
+        }
+    }
+    let mut remainder = false;
+    for entry in entries {
+        let facts = entry.facts()?;
+        remainder |= facts.elements > 0 && !overwritten.contains(&facts.storage);
+    }
+    Ok((!remainder || placeholders.untouched()?) && placeholders.all_among(&overwritten)?)
+}
+
+impl fmt::Debug for Checkpoint<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint").field("path", &self.path).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,66 @@
+//! Clipping gradients.
+
+use rustc_hash::FxHashMap;
+use tch::Kind;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::inventory::Entry;
+use crate::sys::autograd;
+
+/// What PyTorch adds to the norm before dividing by it.
+const EPSILON: f64 = 1e-6;
+
+pub(super) fn clip_norm(parameters: &[Entry], max_norm: f64) -> Result<f64> {
+    if max_norm.is_nan() || max_norm <= 0.0 {
+        let message = format!("the largest gradient norm must be above 0, not {max_norm}");
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
+    let mut gradients = Vec::with_capacity(parameters.len());
+    for entry in parameters {
+        if entry.facts()?.has_gradient {
+            gradients.push((entry, entry.tensor.f_grad()?));
+        }
+    }
+    if gradients.is_empty() {
+        let message = "no parameter has a gradient to clip: call `backward` first";
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
+    autograd::recording(false, || {
+        let total = total_norm(gradients.iter().map(|(_, gradient)| gradient))?;
+        if !total.is_finite() {
+            let message =
+                format!("the gradient's norm is {total}: clear the gradients and skip this step");
+            let error = Error::new(ErrorKind::Invalid, message);
+            let broken = |gradient| !total_norm([gradient]).is_ok_and(f64::is_finite);
+            let culprit = gradients.iter().find(|(_, gradient)| broken(gradient));
+            return Err(error.at(culprit.map_or("", |(entry, _)| &entry.path)));
+        }
+        let scale = max_norm / (total + EPSILON);
+        if scale < 1.0 {
+            let scale = tch::Tensor::from(scale);
+            for (_, gradient) in &mut gradients {
+                drop(gradient.f_mul_(&scale)?);
+            }
+        }
+        Ok(total)
+    })
+}
+
+/// The 2-norm of all elements. It waits once for each device and dtype, not for each tensor.
+fn total_norm<'a>(gradients: impl IntoIterator<Item = &'a tch::Tensor>) -> Result<f64> {
+    let mut norms = FxHashMap::<_, Vec<_>>::default();
+    for gradient in gradients {
+        let values = gradient.is_sparse().then(|| gradient.f_coalesce()?.f_values()).transpose()?;
+        let gradient = values.as_ref().unwrap_or(gradient);
+        let kind = match gradient.f_kind()? {
+            Kind::Half | Kind::BFloat16 => Kind::Float,
+            wide => wide,
+        };
+        let norm = gradient.f_norm_scalaropt_dim_dtype(2, &[][..], false, kind)?;
+        norms.entry((gradient.device(), kind)).or_default().push(norm);
+    }
+    norms.values().try_fold(0.0, |total: f64, norms| {
+        let norms = tch::Tensor::f_stack(norms, 0)?.f_to_device(tch::Device::Cpu)?;
+        Ok(total.hypot(norms.f_to_kind(Kind::Double)?.f_norm()?.f_double_value(&[])?))
+    })
+}

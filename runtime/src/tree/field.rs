@@ -115,22 +115,30 @@ impl<T: Leaf> LeafProbe<T> {
     }
 }
 
-macro_rules! refusals {
-    ($($fallback:ident: $unmet:ident;)*) => {$(
-        pub struct $fallback;
+// Written out, since a macro here would show in each error.
 
-        impl $fallback {
-            pub fn access<T: $unmet>(&self, _: &T) -> Refused {
-                Refused
-            }
-        }
-    )*};
+pub struct Underived;
+
+impl Underived {
+    pub fn access<T: HasDerives>(&self, _: &T) -> Refused {
+        Refused
+    }
 }
 
-refusals! {
-    Underived: HasDerives;
-    Suspect: HoldsNoTensor;
-    NoLeaf: Leaf;
+pub struct Suspect;
+
+impl Suspect {
+    pub fn access<T: HoldsNoTensor>(&self, _: &T) -> Refused {
+        Refused
+    }
+}
+
+pub struct NoLeaf;
+
+impl NoLeaf {
+    pub fn access<T: Leaf>(&self, _: &T) -> Refused {
+        Refused
+    }
 }
 
 #[diagnostic::on_unimplemented(

@@ -46,9 +46,6 @@ mod hostile {
         As,
         Out {},
     }
-
-    #[::typetorch::boxed]
-    pub trait Layer {}
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The lookup table.
 
-use super::init::{length, normal};
+use super::init::length;
 use crate::{AnyDevice, Const, Device, Dim, Float, Parameter, Shape, StaticDim, Tensor};
 use crate::{Parameters, Replicate, ToDevice};
 
@@ -27,7 +27,7 @@ impl<N: Dim, W: Dim, D: Device, T: Float> EmbeddingOf<N, W, D, T> {
     /// As [`new`](Self::new), given the lengths of the axes.
     #[track_caller]
     pub fn new_sized(rows: usize, width: usize, device: D) -> Self {
-        Self { weight: normal(&[rows, width], device) }
+        Self { weight: Parameter::normal_sized([rows, width], 1.0, device) }
     }
 
     /// The vector of each index, as a new last axis.

@@ -1,6 +1,6 @@
 //! How the layers' parameters start.
 
-use crate::{Device, Float, Parameter, Shape, StaticDim, Tensor, no_grad};
+use crate::{Device, Float, Parameter, Shape, StaticDim};
 
 /// The length in the type of the axis `A`.
 pub(super) fn length<A: StaticDim>() -> usize {
@@ -15,16 +15,5 @@ pub(super) fn by_fan_in<S: Shape, T: Float, D: Device>(
     device: D,
 ) -> Parameter<S, T, D> {
     let bound = if fan_in == 0 { 0.0 } else { (fan_in as f64).sqrt().recip() };
-    let tensor = Tensor::zeros_sized(sizes, device);
-    drop(no_grad(|| tensor.as_tch().shallow_clone().uniform_(-bound, bound)));
-    Parameter::new(tensor)
-}
-
-/// Standard normal.
-#[track_caller]
-pub(super) fn normal<S: Shape, T: Float, D: Device>(
-    sizes: &[usize],
-    device: D,
-) -> Parameter<S, T, D> {
-    Parameter::new(Tensor::randn_sized(sizes, device))
+    Parameter::uniform_sized(sizes, bound, device)
 }

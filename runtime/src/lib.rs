@@ -43,6 +43,10 @@ mod parameters;
 
 // Layers and optimizers.
 pub mod nn;
+pub mod optim;
+
+// The way in from plain tch.
+pub mod interop;
 
 pub use checkpoint::{Checkpoint, LeftOut};
 pub use device::*;

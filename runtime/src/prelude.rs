@@ -10,6 +10,9 @@ pub use crate::{AnyShape, EndsWith, S1, S2, S3, S4, S5, S6, Shape, shape, with_s
 pub use crate::{At, Axis, Batch, Const, Dim, Dyn, Last, One, at, axis, to, total};
 pub use crate::{Parameter, Tensor, manual_seed, no_grad};
 
+// Training.
+pub use crate::optim::Optimizer;
+
 // Trees and moves.
 pub use crate::{Convert, DeviceOf, DevicesOf, Mode, Parameters, Replicate, ToDevice, tch};
 

@@ -49,6 +49,7 @@ macro_rules! unchanged {
         }
     )*};
 }
+pub(crate) use unchanged;
 tree::for_plain_types!(unchanged);
 tree::for_rebuilt_types!(unchanged);
 unchanged! {

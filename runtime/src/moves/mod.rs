@@ -13,6 +13,7 @@ mod to_device;
 
 pub use boxed::{Boxable, retag_boxed};
 pub use convert::{Convert, ReplicateBounded, convert};
+pub(crate) use impls::unchanged;
 pub use placed::{DeviceOf, DevicesOf, OnDevice, OnDevices};
 pub(crate) use query::sites;
 pub use rejected::Rejected;

@@ -9,6 +9,7 @@ pub(crate) mod backend;
 pub(crate) mod block;
 pub(crate) mod bytes;
 pub(crate) mod frozen;
+pub(crate) mod fused;
 pub(crate) mod inspect;
 pub(crate) mod number;
 pub(crate) mod pages;

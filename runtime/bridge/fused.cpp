@@ -1,0 +1,52 @@
+// libtorch's fused optimizer kernels.
+#include "bridge.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_fused_adam.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/_fused_sgd.h>
+
+// `sys::fused::Rule`.
+struct Rule {
+  double lr, weight_decay, beta1, beta2, eps, momentum, dampening;
+  enum : uint8_t { Sgd, Adam, AdamW } method;
+  bool nesterov;
+};
+
+// `sys::fused::Row`: a parameter, its gradient and up to two tensors of state.
+struct Row {
+  c10::TensorImpl *tensors[4];
+  size_t elements;
+};
+
+// Takes step number `step`, counted from 1. `counter` holds that number on the rows' device.
+extern "C" char *tt_fused_step(const Rule *rule, int64_t step, const at::Tensor *counter, const Row *rows,
+                               size_t count) {
+  return guarded([&] {
+    at::AutoDispatchBelowADInplaceOrView below_autograd;
+    std::vector<at::Tensor> lists[4];
+    for (size_t column = 0; column < 4 && rows[0].tensors[column]; ++column) {
+      lists[column].reserve(count);
+      for (size_t i = 0; i < count; ++i) {
+        lists[column].emplace_back(
+            c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(rows[i].tensors[column]));
+      }
+    }
+    auto &[parameters, gradients, first, second] = lists;
+    // The kernels leave version counters alone, so a stale graph would not notice them.
+    for (const at::Tensor &parameter : parameters) parameter.unsafeGetTensorImpl()->bump_version();
+
+    const Rule &r = *rule;
+    if (r.method == Rule::Sgd) {
+      return at::_fused_sgd_(parameters, gradients, first, r.weight_decay, r.momentum, r.lr, r.dampening,
+                             r.nesterov, /*maximize=*/false, /*is_first_step=*/step == 1 && !first.empty());
+    }
+    std::vector<at::Tensor> steps(count, *counter);
+    if (r.method == Rule::Adam) {
+      return at::_fused_adam_(parameters, gradients, first, second, {}, steps, r.lr, r.beta1, r.beta2,
+                              r.weight_decay, r.eps, /*amsgrad=*/false, /*maximize=*/false);
+    }
+    at::_fused_adamw_(parameters, gradients, first, second, {}, steps, r.lr, r.beta1, r.beta2, r.weight_decay,
+                      r.eps, /*amsgrad=*/false, /*maximize=*/false);
+  });
+}

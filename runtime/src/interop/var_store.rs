@@ -1,0 +1,139 @@
+//! Copies between a model and a `VarStore`, by name.
+
+use std::collections::BTreeMap;
+
+use tch::nn::VarStore;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::inventory::inventory;
+use crate::sys::inspect::inspect;
+use crate::{Device, Parameters, ToDevice, dtype, no_grad};
+
+/// PyTorch's batch norm counts its batches under this name, and tch's does not count them.
+const BATCH_COUNT: &str = "num_batches_tracked";
+
+/// One of a model's tensors, with each path that leads to it.
+struct Entry {
+    paths: Vec<String>,
+    tensor: tch::Tensor,
+    parameter: bool,
+}
+
+/// The tensors that a checkpoint of `model` would hold.
+fn entries<M: Parameters + ?Sized>(model: &M) -> Result<Vec<Entry>> {
+    let mut entries = BTreeMap::new();
+    for (index, leaf) in inventory(model)?.into_iter().enumerate() {
+        if !leaf.transient && leaf.view_of.is_none() {
+            let first = Entry { paths: Vec::new(), tensor: leaf.tensor, parameter: leaf.parameter };
+            entries.entry(leaf.tie.unwrap_or(index)).or_insert(first).paths.push(leaf.path);
+        }
+    }
+    Ok(entries.into_values().collect())
+}
+
+/// A tensor of the model, and the store's variables for it with their names.
+type Pair = (tch::Tensor, Vec<(String, tch::Tensor)>);
+
+/// Pairs each tensor of `model` with its variables, or lists everything that does not fit.
+fn pair<M: Parameters + ?Sized>(model: &M, store: &VarStore) -> Result<Vec<Pair>> {
+    let mut unused: BTreeMap<_, _> = store.variables().into_iter().collect();
+    let (mut pairs, mut problems) = (Vec::new(), Vec::new());
+    for Entry { paths, tensor, .. } in entries(model)? {
+        let variables: Vec<_> = paths.iter().filter_map(|path| unused.remove_entry(path)).collect();
+        if variables.is_empty() && paths[0].rsplit('.').next() != Some(BATCH_COUNT) {
+            problems.push(format!("`{}` is not in the store", paths[0]));
+        }
+        let own = inspect(&tensor)?;
+        for (path, variable) in &variables {
+            let other = inspect(variable)?;
+            let (a, b) = (own.kind()?, other.kind()?);
+            let (in_model, in_store) = if own.sizes() != other.sizes() {
+                (format!("{:?}", own.sizes()), format!("{:?}", other.sizes()))
+            } else if a != b && !(dtype::is_float(a) && dtype::is_float(b)) {
+                (dtype::name(a), dtype::name(b))
+            } else if !(own.strided && other.strided) {
+                problems.push(format!("`{path}` is not a dense tensor"));
+                continue;
+            } else {
+                continue;
+            };
+            problems
+                .push(format!("`{path}` is {in_model} in the model and {in_store} in the store"));
+        }
+        pairs.push((tensor, variables));
+    }
+    problems.extend(unused.keys().map(|name| format!("`{name}` is not in the model")));
+    if problems.is_empty() {
+        return Ok(pairs);
+    }
+    let message = format!(
+        "the model and the `VarStore` do not fit:\n  {}\n\
+         `#[typetorch(rename = \"..\")]` gives a field the store's name",
+        problems.join("\n  ")
+    );
+    Err(Error::new(ErrorKind::Checkpoint, message))
+}
+
+/// Overwrites the parameters and buffers of `model` with the variables of the same names.
+///
+/// Each keeps its device and its float dtype. Names and shapes must match exactly; if they do not,
+/// one error lists every difference and nothing is written. A tie needs only one of its names, and
+/// a batch norm's `num_batches_tracked`, which tch lacks, needs none.
+pub fn copy_from_var_store<M: Parameters + ?Sized>(model: &mut M, store: &VarStore) -> Result<()> {
+    let pairs = pair(model, store)?;
+    for (_, variables) in &pairs {
+        for pair in variables.windows(2) {
+            let [(first, a), (second, b)] = pair else { continue };
+            if !a.f_allclose(
+                &b.f_to_device_(a.device(), a.f_kind()?, false, false)?,
+                0.0,
+                0.0,
+                true,
+            )? {
+                let message = format!(
+                    "`{first}` and `{second}` are tied in the model, but differ in the store"
+                );
+                return Err(Error::new(ErrorKind::Tie, message));
+            }
+        }
+    }
+    no_grad(|| {
+        pairs.into_iter().try_for_each(|(mut tensor, variables)| match variables.first() {
+            Some((path, variable)) => {
+                tensor.f_copy_(variable).map_err(|error| Error::from(error).at(path))
+            }
+            None => Ok(()),
+        })
+    })
+}
+
+/// Overwrites the variables of `store` with the model's tensors, by the rules of
+/// [`copy_from_var_store`].
+pub fn copy_to_var_store<M: Parameters + ?Sized>(model: &M, store: &mut VarStore) -> Result<()> {
+    for (tensor, variables) in pair(model, store)? {
+        for (path, mut variable) in variables {
+            no_grad(|| variable.f_copy_(&tensor)).map_err(|error| Error::from(error).at(path))?;
+        }
+    }
+    Ok(())
+}
+
+/// A new store on `device` with copies of the model's parameters and buffers. A tie is one
+/// variable under each of its names.
+pub fn to_var_store<M: Parameters + ?Sized>(model: &M, device: impl Device) -> Result<VarStore> {
+    let entries = entries(model)?;
+    let detached = entries.iter().map(|entry| entry.tensor.f_detach());
+    let copies = detached.collect::<Result<Vec<_>, _>>()?.to_device(device)?;
+    let store = VarStore::new(device.to_any().into());
+    for (Entry { paths, tensor, parameter }, copy) in entries.into_iter().zip(copies) {
+        let parameter = parameter && dtype::is_float(copy.f_kind()?);
+        for (index, path) in paths.iter().enumerate() {
+            let mut segments = path.split('.');
+            let name = segments.next_back().unwrap_or_default();
+            let parent = segments.fold(store.root(), |parent, segment| parent / segment);
+            drop(parent.add(name, copy.shallow_clone(), parameter && index == 0));
+        }
+        drop(copy.f_set_requires_grad(parameter && tensor.requires_grad())?);
+    }
+    Ok(store)
+}

@@ -1,0 +1,249 @@
+//! An optimizer's settings, and the state that it starts with.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::state::{Duty, History, Settings, Slot, Slots, State};
+use super::{Adam, AdamW, Sgd};
+use crate::error::{Error, ErrorKind, Result};
+use crate::pattern::Pattern;
+use crate::sys::frozen;
+use crate::sys::fused::{Method, Rule};
+use crate::sys::inspect::inspect;
+use crate::tree::{Role, each_tensor};
+use crate::{Parameters, dtype};
+
+/// The settings of an optimizer of the type `O`. They have PyTorch's meanings and defaults.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder<O> {
+    rule: Rule,
+    groups: Vec<Group>,
+    excluded: Vec<String>,
+    wrap: fn(State) -> O,
+}
+
+/// Other settings for the parameters whose paths match a pattern.
+///
+/// A parameter takes what every group that matches it sets, and the later group wins. A tie
+/// matches by any of its paths.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Group {
+    pattern: String,
+    lr_scale: Option<f64>,
+    weight_decay: Option<f64>,
+}
+
+impl Group {
+    /// The parameters that `pattern` matches, as in [`Parameters::freeze`].
+    pub fn new(pattern: impl Into<String>) -> Self {
+        Self { pattern: pattern.into(), lr_scale: None, weight_decay: None }
+    }
+
+    /// They learn at this multiple of the optimizer's rate, also after that changes.
+    pub fn lr_scale(self, factor: f64) -> Self {
+        Self { lr_scale: Some(factor), ..self }
+    }
+
+    /// They have this weight decay.
+    pub fn weight_decay(self, decay: f64) -> Self {
+        Self { weight_decay: Some(decay), ..self }
+    }
+}
+
+impl Builder<Sgd> {
+    /// The share of the last update that carries over. The default is 0.
+    pub fn momentum(mut self, momentum: f64) -> Self {
+        self.rule.momentum = momentum;
+        self
+    }
+
+    /// The share of each gradient but the first that the momentum leaves out. The default is 0.
+    pub fn dampening(mut self, dampening: f64) -> Self {
+        self.rule.dampening = dampening;
+        self
+    }
+
+    /// Uses Nesterov's momentum.
+    pub fn nesterov(mut self) -> Self {
+        self.rule.nesterov = true;
+        self
+    }
+}
+
+macro_rules! adam_settings {
+    ($($optimizer:ty)*) => {$(
+        impl Builder<$optimizer> {
+            /// How slowly the averages of the gradient and of its square change. The defaults are
+            /// 0.9 and 0.999.
+            pub fn betas(mut self, first: f64, second: f64) -> Self {
+                (self.rule.beta1, self.rule.beta2) = (first, second);
+                self
+            }
+
+            /// Added to the denominator. The default is `1e-8`.
+            pub fn eps(mut self, eps: f64) -> Self {
+                self.rule.eps = eps;
+                self
+            }
+        }
+    )*};
+}
+adam_settings!(Adam AdamW);
+
+impl<O> Builder<O> {
+    pub(super) fn new(method: Method, lr: f64, wrap: fn(State) -> O) -> Self {
+        let rule = Rule {
+            lr,
+            weight_decay: if method == Method::AdamW { 0.01 } else { 0.0 },
+            beta1: 0.9,
+            beta2: 0.999,
+            eps: 1e-8,
+            momentum: 0.0,
+            dampening: 0.0,
+            method,
+            nesterov: false,
+        };
+        Self { rule, groups: Vec::new(), excluded: Vec::new(), wrap }
+    }
+
+    /// The weight decay. The default is 0.01 for [`AdamW`], and 0 for the others.
+    pub fn weight_decay(mut self, decay: f64) -> Self {
+        self.rule.weight_decay = decay;
+        self
+    }
+
+    /// Gives some parameters other settings.
+    pub fn group(mut self, group: Group) -> Self {
+        self.groups.push(group);
+        self
+    }
+
+    /// Never updates the parameters that `pattern` matches, and keeps no state for them.
+    pub fn exclude(mut self, pattern: impl Into<String>) -> Self {
+        self.excluded.push(pattern.into());
+        self
+    }
+
+    /// Makes the optimizer, with state for each parameter of `model`, frozen or not, on that
+    /// parameter's device and in its dtype.
+    ///
+    /// A setting out of range and a pattern that matches nothing are errors.
+    pub fn build<M: Parameters + ?Sized>(&self, model: &M) -> Result<O> {
+        self.check()?;
+        let (mut slots, positions) = list_slots(model)?;
+        let mut rules = vec![Rule { lr: 1.0, ..self.rule }];
+        for group in &self.groups {
+            for slot in matching(&group.pattern, &slots)? {
+                let Duty::Train(old) = slots[slot].duty else { continue };
+                let lr = group.lr_scale.unwrap_or(rules[old].lr);
+                let weight_decay = group.weight_decay.unwrap_or(rules[old].weight_decay);
+                let rule = Rule { lr, weight_decay, ..self.rule };
+                let known = rules.iter().position(|known| *known == rule);
+                slots[slot].duty = Duty::Train(known.unwrap_or(rules.len()));
+                rules.extend(known.is_none().then_some(rule));
+            }
+        }
+        for pattern in &self.excluded {
+            for slot in matching(pattern, &slots)? {
+                slots[slot].duty = Duty::Excluded;
+            }
+        }
+        allocate(model, &mut slots, &self.rule)?;
+        let settings = Arc::new(Settings { rules, positions });
+        Ok((self.wrap)(State { lr: self.rule.lr.into(), slots: Slots(slots), settings }))
+    }
+
+    fn check(&self) -> Result<()> {
+        let Rule { lr, weight_decay, beta1, beta2, eps, momentum, dampening, nesterov, .. } =
+            self.rule;
+        expect_non_negative("learning rate", lr)?;
+        expect_non_negative("weight decay", weight_decay)?;
+        expect_non_negative("`eps`", eps)?;
+        expect_non_negative("momentum", momentum)?;
+        expect_non_negative("dampening", dampening)?;
+        for group in &self.groups {
+            let named = |setting| format!("{setting} of the group `{}`", group.pattern);
+            expect_non_negative(&named("`lr_scale`"), group.lr_scale.unwrap_or(1.0))?;
+            expect_non_negative(&named("weight decay"), group.weight_decay.unwrap_or(0.0))?;
+        }
+        if ![beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta)) {
+            return Err(invalid(format!(
+                "the betas must be at least 0 and under 1, but are {beta1} and {beta2}"
+            )));
+        }
+        if nesterov && (momentum == 0.0 || dampening != 0.0) {
+            return Err(invalid("`nesterov()` needs a momentum, and no dampening"));
+        }
+        Ok(())
+    }
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Invalid, message)
+}
+
+pub(super) fn expect_non_negative(setting: &str, value: f64) -> Result<()> {
+    if value >= 0.0 && value.is_finite() {
+        return Ok(());
+    }
+    Err(invalid(format!("the {setting} must be finite and not negative, but is {value}")))
+}
+
+/// A slot without state for each leaf that is not typed as a plain tensor, and each one's position.
+fn list_slots<M: Parameters + ?Sized>(model: &M) -> Result<(Vec<Slot>, FxHashMap<String, usize>)> {
+    let (mut slots, mut positions, mut owners) =
+        (Vec::new(), FxHashMap::default(), FxHashMap::default());
+    each_tensor(model, |at, leaf| {
+        if leaf.spec.role == Role::Tensor {
+            return Ok(());
+        }
+        let (path, position, facts) = (at.to_string(), slots.len(), inspect(leaf.tch)?);
+        if positions.insert(path.clone(), position).is_some() {
+            return Err(invalid("two fields have this path: rename one"));
+        }
+        let owner = *owners.entry(facts.id).or_insert(position);
+        let duty =
+            if owner == position || !facts.defined() { Duty::Train(0) } else { Duty::Tied(owner) };
+        slots.push(Slot { path, duty, history: None });
+        Ok(())
+    })?;
+    if slots.is_empty() {
+        return Err(invalid(
+            "the model has no parameter to train: a weight's type must be `Parameter`",
+        ));
+    }
+    Ok((slots, positions))
+}
+
+/// The positions of the slots that own a path that `pattern` matches. There is at least one.
+fn matching(pattern: &str, slots: &[Slot]) -> Result<Vec<usize>> {
+    let pattern = Pattern::new(pattern);
+    let matched = slots.iter().enumerate().filter(|(_, slot)| pattern.covers(&slot.path));
+    let owners =
+        matched.map(|(own, slot)| if let Duty::Tied(owner) = slot.duty { owner } else { own });
+    let owners: Vec<_> = owners.collect();
+    if owners.is_empty() {
+        return Err(pattern.unmatched("parameter", slots.iter().map(|slot| &*slot.path)));
+    }
+    Ok(owners)
+}
+
+/// Gives each float parameter that is trained its first state.
+fn allocate<M: Parameters + ?Sized>(model: &M, slots: &mut [Slot], rule: &Rule) -> Result<()> {
+    let mut slots = slots.iter_mut();
+    each_tensor(model, |_, leaf| {
+        if leaf.spec.role != Role::Tensor
+            && let Some(slot @ Slot { duty: Duty::Train(_), .. }) = slots.next()
+            && let facts = inspect(leaf.tch)?
+            && facts.strided
+            && (leaf.is_parameter()? || frozen::is_marked(leaf.tch)?)
+            && dtype::is_float(facts.kind()?)
+        {
+            slot.history = Some(History::new(leaf, rule)?);
+        }
+        Ok(())
+    })
+}

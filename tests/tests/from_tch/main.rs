@@ -1,0 +1,4 @@
+//! Models that were written for plain tch.
+
+mod layers;
+mod var_store;

@@ -65,20 +65,24 @@ pub trait Broadcast<R: Shape> {
     type Out: Shape;
 }
 
+#[diagnostic::do_not_recommend]
 impl<R: Shape> Broadcast<R> for () {
     type Out = R;
 }
 
+#[diagnostic::do_not_recommend]
 impl<R: Shape> Broadcast<R> for AnyShape {
     type Out = AnyShape;
 }
 
 macro_rules! broadcast {
     ([$($init:ident)*] $last:ident) => {
+        #[diagnostic::do_not_recommend]
         impl<$($init: Dim,)* $last: Dim> Broadcast<()> for ($($init,)* $last,) {
             type Out = Self;
         }
 
+        #[diagnostic::do_not_recommend]
         impl<$($init: Dim,)* $last: Dim> Broadcast<AnyShape> for ($($init,)* $last,) {
             type Out = AnyShape;
         }

@@ -16,7 +16,7 @@ use crate::sys::inspect::inspect;
 pub(super) type Raw = Result<tch::Tensor, TchError>;
 
 /// Runs the operation `name` if its `inputs` are on one device. An error describes them.
-#[inline(always)]
+#[inline]
 pub(super) fn run<R>(name: &str, inputs: &[&Handle], op: impl FnOnce() -> Result<R>) -> Result<R> {
     let result = match inputs.windows(2).find(|pair| pair[0].device != pair[1].device) {
         None => op(),
@@ -26,7 +26,7 @@ pub(super) fn run<R>(name: &str, inputs: &[&Handle], op: impl FnOnce() -> Result
 }
 
 /// As [`run`], for an operation whose result has the type asked for. `inputs` is not empty.
-#[inline(always)]
+#[inline]
 pub(super) fn apply<S: Shape, T: DType, D: Device>(
     name: &str,
     inputs: &[&Handle],
@@ -54,7 +54,7 @@ pub(super) fn conform<S: Shape, T: DType>(tensor: tch::Tensor) -> Result<tch::Te
 
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// Applies an operation on this tensor alone, and panics if it fails.
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     pub(super) fn unary<R: Shape, U: DType, E: Into<Error>>(
         &self,
@@ -73,7 +73,7 @@ pub(super) trait OrPanic<T> {
 }
 
 impl<T> OrPanic<T> for Result<T> {
-    #[inline(always)]
+    #[inline]
     fn or_panic(self) -> T {
         match self {
             Ok(value) => value,

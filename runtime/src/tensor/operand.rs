@@ -56,7 +56,7 @@ macro_rules! tensor_operands {
             type Device = D::Out;
             type Own = U;
 
-            #[inline(always)]
+            #[inline]
             fn side(&self) -> Side<'_> {
                 Side(Value::Tensor(&self.handle, R::AXES.is_some()))
             }
@@ -73,7 +73,7 @@ macro_rules! number_operands {
             type Device = D;
             type Own = Self;
 
-            #[inline(always)]
+            #[inline]
             fn side(&self) -> Side<'_> {
                 Side(Value::Number((*self).into()))
             }
@@ -84,7 +84,7 @@ number_operands!(f64 => Real, i64 => Number);
 
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// Applies an elementwise operation to this tensor, `other` and `third`, which is not promoted.
-    #[inline(always)]
+    #[inline]
     pub(super) fn combine<R: Operand<S, T, D>, Out: Shape, U: DType, E: Device>(
         &self,
         name: &str,
@@ -118,7 +118,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
 }
 
 /// Applies an operation that broadcasts its `inputs`.
-#[inline(always)]
+#[inline]
 pub(super) fn elementwise<S: Shape, T: DType, D: Device>(
     name: &str,
     inputs: &[&Handle],

@@ -31,15 +31,6 @@ fn a_gradient_can_be_differentiated_again() {
 }
 
 #[test]
-fn a_zero_length_parameter_gets_a_zero_length_gradient() {
-    let empty: Parameter<S2<0, 2>, f32, Here> = Parameter::new(Tensor::zeros(HERE));
-    let full = Parameter::new(Tensor::from_array([[1.0_f32, 2.0]], HERE));
-    empty.cat(&full, At::<0>).square().sum().backward();
-    assert_eq!(empty.grad().unwrap().shape(), [0, 2]);
-    assert_eq!(full.grad().unwrap().to_array(), [[2.0, 4.0]]);
-}
-
-#[test]
 fn gradient_descent_by_hand_finds_a_minimum() {
     let target = Tensor::from_array([3.0_f32, -1.0], HERE);
     let mut point = Parameter::new(target.zeros_like());

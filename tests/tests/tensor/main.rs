@@ -5,6 +5,7 @@ mod reference;
 
 mod autograd;
 mod data;
+mod devices;
 mod dtypes;
 mod failures;
 mod functions;

@@ -2,7 +2,6 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use typetorch::prelude::*;
 
 use crate::reference::{HERE, Here, sample_sized};
@@ -27,11 +26,7 @@ fn same<S: Shape>(
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(3),
-        failure_persistence: None,
-        ..ProptestConfig::with_cases(128)
-    })]
+    #![proptest_config(typetorch_tests::seeded(128))]
 
     #[test]
     fn dynamic_shapes_broadcast_and_multiply(a in sizes(0..=4), b in sizes(0..=4)) {

@@ -1,1 +1,5 @@
 //! Models and helpers that the examples share.
+
+pub mod gpt2;
+#[cfg(feature = "hub")]
+pub mod hub;

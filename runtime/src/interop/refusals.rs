@@ -3,19 +3,23 @@
 use tch::nn;
 
 use crate::error::Result;
-use crate::tree::field::{Probe, Refused};
-use crate::tree::{Context, Moves, Names, Path, Retag};
+use crate::tree::field::{Foreign, Refused};
+use crate::tree::{Context, Path, Retag};
 
 #[diagnostic::on_unimplemented(
-    message = "tch keeps the configuration of `{Self}` private, so a move cannot rebuild it",
+    message = "tch keeps the configuration of `{Layer}` private, so a move cannot rebuild it",
     label = "its weights can be named, saved and trained, but not moved",
     note = "write `use typetorch::interop::nn` for `use tch::nn`: it has the same types and functions, and its layers move"
 )]
-pub trait PublicConfiguration {}
+pub trait PublicConfiguration<Layer> {}
 
 macro_rules! private_configuration {
     ($([$($generics:tt)*] $layer:ty;)*) => {$(
-        impl<Source: PublicConfiguration, $($generics)*> Retag<Source> for $layer {
+        // With the bound on the layer itself, rustc would print `Retag`'s message.
+        impl<Source, $($generics)*> Retag<Source> for $layer
+        where
+            (): PublicConfiguration<Source>,
+        {
             fn retag(_: &Source, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
                 unreachable!("no type has the bound")
             }
@@ -28,49 +32,34 @@ private_configuration! {
     [] nn::BatchNorm; [] nn::Embedding; [] nn::GroupNorm; [] nn::LayerNorm;
 }
 
+/// A type whose tensors tch hides, alone or in a container.
+pub trait Hidden {}
+
+impl Hidden for nn::LSTM {}
+impl Hidden for nn::GRU {}
+impl Hidden for nn::Sequential {}
+impl Hidden for nn::SequentialT {}
+impl Hidden for nn::Func<'_> {}
+impl Hidden for nn::FuncT<'_> {}
+impl Hidden for nn::VarStore {}
+impl Hidden for nn::Optimizer {}
+impl Hidden for tch::CModule {}
+impl Hidden for tch::TrainableCModule {}
+impl<T: Hidden> Hidden for Vec<T> {}
+impl<T: Hidden> Hidden for Option<T> {}
+impl<T: Hidden> Hidden for Box<T> {}
+
 #[diagnostic::on_unimplemented(
-    message = "tch keeps the weights of `{Self}` private, so they would be left behind",
+    message = "tch keeps the tensors in `{Self}` private, so they would be left behind",
     label = "typetorch cannot see inside this",
-    note = "hold the weights in a `Vec<tch::Tensor>`, and call `tch::Tensor::lstm` or `gru` with them"
+    note = "for a `Sequential` or a `Func`, make each layer a field or an item of a `Vec`",
+    note = "for an `LSTM` or a `GRU`, hold the weights in a `Vec<tch::Tensor>` and call `Tensor::lstm` or `gru`",
+    note = "keep a `VarStore`, an `Optimizer` or a `CModule` outside the struct"
 )]
-pub trait PublicWeights {}
+pub trait PublicTensors {}
 
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` hides its layers, so their weights would be left behind",
-    label = "typetorch cannot see inside this",
-    note = "make each layer a field, or an item of a `Vec`, and call them in `forward`"
-)]
-pub trait PublicLayers {}
-
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` holds tensors that a move would not replace",
-    label = "this cannot be part of a derived model",
-    note = "keep it outside the struct: `Parameters` saves and loads a model, and `typetorch::optim` trains it"
-)]
-pub trait PartOfModel {}
-
-/// Gives a field of each type its own error in place of the one for a missing derive.
-macro_rules! hidden {
-    ($($bound:ident: $($type:ty),*;)*) => {$($(
-        hidden!(@probe $bound, $type, Moves);
-        hidden!(@probe $bound, $type, Names);
-    )*)*};
-    (@probe $bound:ident, $type:ty, $mode:ty) => {
-        impl Probe<$mode, $type> {
-            // The binder makes rustc check the bound where it is called, not here.
-            #[doc(hidden)]
-            pub fn access(&self) -> Refused
-            where
-                for<'any> $type: $bound,
-            {
-                Refused
-            }
-        }
-    };
-}
-
-hidden! {
-    PublicWeights: nn::LSTM, nn::GRU;
-    PublicLayers: nn::Sequential, nn::SequentialT, nn::Func<'static>, nn::FuncT<'static>;
-    PartOfModel: nn::VarStore, nn::Optimizer, tch::CModule, tch::TrainableCModule;
+impl<H: Hidden> Foreign<H> {
+    pub fn access<T: PublicTensors>(&self, _: &T) -> Refused {
+        Refused
+    }
 }

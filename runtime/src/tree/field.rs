@@ -84,7 +84,7 @@ macro_rules! probes {
 }
 
 probes! {
-    probe -> Probe<M> else Underived = Underived;
+    probe -> Probe<M> else Foreign<T> = Foreign(PhantomData);
     probe_split -> SplitProbe<M> else Probe<M, T> = Probe(PhantomData);
     probe_skipped -> SkipProbe<> else Suspect = Suspect;
     probe_leaf -> LeafProbe<> else NoLeaf = NoLeaf;
@@ -112,6 +112,17 @@ impl<T: Sync> SkipProbe<T> {
 impl<T: Leaf> LeafProbe<T> {
     pub fn access(&self, _: &T) -> AsLeaf {
         AsLeaf
+    }
+}
+
+/// Lets another crate's type that cannot be given a derive have an error of its own.
+pub struct Foreign<T>(PhantomData<fn(&T)>);
+
+impl<T> Deref for Foreign<T> {
+    type Target = Underived;
+
+    fn deref(&self) -> &Underived {
+        &Underived
     }
 }
 

@@ -140,8 +140,13 @@ impl<'a> Batch<'a> {
             cost = if cost < TASK { cost + row.elements + OVERHEAD } else { 0 };
             cost > 0
         });
+        let mut tasks: Vec<&[Row]> = tasks.collect();
+        // A lone task would run outside the pool, where each of its tensors wakes the threads anew.
+        if tasks.len() == 1 && small.len() > 2 {
+            tasks = small.chunks(small.len().div_ceil(2)).collect();
+        }
         // A counter each, since threads that share one fight over its reference count.
-        threads::for_each(tasks.collect(), |rows, _: &mut ()| call(rows, &counter()?))
+        threads::for_each(tasks, |rows, _: &mut ()| call(rows, &counter()?))
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::pairing::duplicate_path;
 use super::state::{Duty, History, Settings, Slot, Slots, State};
 use super::{Adam, AdamW, Sgd};
 use crate::error::{Error, ErrorKind, Result};
@@ -202,7 +203,7 @@ fn list_slots<M: Parameters + ?Sized>(model: &M) -> Result<(Vec<Slot>, FxHashMap
         }
         let (path, position, facts) = (at.to_string(), slots.len(), inspect(leaf.tch)?);
         if positions.insert(path.clone(), position).is_some() {
-            return Err(invalid("two fields have this path: rename one"));
+            return Err(duplicate_path());
         }
         let owner = *owners.entry(facts.id).or_insert(position);
         let duty =

@@ -52,7 +52,9 @@ impl<'s> Pairing<'s> {
             },
         };
         self.next = position + 1;
-        self.found[position] = facts.id;
+        if std::mem::replace(&mut self.found[position], facts.id) != 0 {
+            return Err(duplicate_path());
+        }
         let (duty, owner) =
             (slots[position].duty, *self.owners.entry(facts.id).or_insert(position));
         let expected = if let Duty::Tied(first) = duty { first } else { position };
@@ -87,6 +89,11 @@ fn prints_as(at: &Path<'_>, text: &str) -> bool {
 
     let mut rest = Rest(text);
     write!(rest, "{at}").is_ok() && rest.0.is_empty()
+}
+
+#[cold]
+pub(super) fn duplicate_path() -> Error {
+    Error::new(ErrorKind::Invalid, "two fields have this path: rename one")
 }
 
 #[cold]

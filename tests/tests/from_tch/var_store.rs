@@ -43,6 +43,17 @@ fn a_typed_model_takes_over_from_tch_and_hands_back() -> Result<()> {
 }
 
 #[test]
+fn a_stores_file_loads_into_typed_layers() -> anyhow::Result<()> {
+    let ((store, norm, _), folder) = (plain(), tempfile::tempdir()?);
+    let path = folder.path().join("store.safetensors");
+    store.save(&path)?;
+    let checkpoint = typetorch::Checkpoint::open(path)?.keep("**.num_batches_tracked");
+    let model = checkpoint.build(|| typed::<_, f32>(Cpu))?;
+    assert!(model.norm.weight.as_tch().equal(&norm.ws.unwrap()));
+    Ok(())
+}
+
+#[test]
 fn one_error_lists_every_difference_and_nothing_is_written() {
     let mut store = VarStore::new(tch::Device::Cpu);
     drop(nn::batch_norm2d(store.root() / "norm", 2, Default::default()));

@@ -140,8 +140,9 @@ fn declared_len(start: &[u8], file_len: u64) -> Result<u64, String> {
     Err(match start.trim_ascii_start() {
         text if is_lfs_pointer(text) => LFS_POINTER.into(),
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            "it is a pickle or a zip archive, as `torch.save` writes, not safetensors: convert it \
-             in Python with `safetensors.torch.save_file(torch.load(old), new)`"
+            "it is a pickle or a zip archive, not safetensors: convert a file of `torch.save` with \
+             `safetensors.torch.save_file(torch.load(old), new)`, and save a `VarStore` under a \
+             name that ends in `.safetensors`"
                 .into()
         }
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file, not safetensors".into(),

@@ -175,7 +175,8 @@ fn erases(plan: &Plan<'_>, entries: &[Entry], placeholders: Placeholders) -> Res
     let mut remainder = false;
     for entry in entries {
         let facts = entry.facts()?;
-        remainder |= facts.elements > 0 && !overwritten.contains(&facts.storage);
+        remainder |=
+            facts.has_gradient || facts.elements > 0 && !overwritten.contains(&facts.storage);
     }
     Ok((!remainder || placeholders.untouched()?) && placeholders.all_among(&overwritten)?)
 }

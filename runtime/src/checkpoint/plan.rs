@@ -1,6 +1,6 @@
 //! Pairs a model's tensors with a file's, and finds every problem before anything is written.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tch::Kind;
 
 use super::files::{Files, Stored};
@@ -30,7 +30,11 @@ pub(super) struct Plan<'a> {
 
 pub(super) fn plan<'a>(files: &'a Files, entries: &'a [Entry], terms: &Terms) -> Result<Plan<'a>> {
     let (slots, by_path) = slots(entries)?;
-    let kept = kept(&slots, &terms.kept)?;
+    let mut kept = kept(&slots, &terms.kept)?;
+    for slot in slots.iter().filter(|slot| slot.follows) {
+        let base = slot.entry.view_of.and_then(|base| by_path.get(entries[base].path.as_str()));
+        kept[slot.first] |= base.is_some_and(|&base| kept[slots[base].first]);
+    }
     let mut mismatch = Mismatch::default();
     let mut translator = Translator::new(&terms.rules);
     let offers = offers(files, &by_path, &mut translator, &mut mismatch);
@@ -57,7 +61,11 @@ pub(super) fn plan<'a>(files: &'a Files, entries: &'a [Entry], terms: &Terms) ->
     mismatch.missing = missing.map(|slot| slot.entry.path.clone()).collect();
     let reads: Vec<_> = reads.into_iter().flatten().collect();
     for (read, other) in read::contradictions(files, &reads)? {
-        mismatch.unfit.push((reads[read].entry.path.clone(), contradicts(&reads[other])));
+        let fault = match read == other {
+            true => "it is a view that repeats its elements, and the file's do not repeat".into(),
+            false => contradicts(&reads[other]),
+        };
+        mismatch.unfit.push((reads[read].entry.path.clone(), fault));
     }
 
     let allowed = terms.partial && mismatch.unfit.is_empty() && !reads.is_empty();
@@ -112,7 +120,7 @@ fn offers<'a>(
     // A tie's other names are in the metadata, each with the key that the data is under.
     let mut aliases = FxHashMap::<&str, Vec<&str>>::default();
     files.metadata.iter().for_each(|(alias, key)| aliases.entry(key).or_default().push(alias));
-    let mut aliased = rustc_hash::FxHashSet::default();
+    let mut aliased = FxHashSet::default();
     for stored in &files.tensors {
         for alias in aliases.get(stored.key.as_str()).into_iter().flatten() {
             let slot = translator.path(alias).and_then(|path| by_path.get(&*path));

@@ -8,6 +8,7 @@ use crate::inventory::Entry;
 use crate::sys::inspect::inspect;
 use crate::tensor::Tensor;
 use crate::transfer::assign;
+use crate::tree::Role;
 
 /// Copies each of `values` into its parameter, once all are known to fit.
 pub(super) fn replace(parameters: &[Entry], values: &[Tensor]) -> Result<()> {
@@ -44,7 +45,7 @@ fn check(entry: &Entry, value: &Tensor) -> Result<()> {
     differ(ErrorKind::Shape, "shape", format!("{:?}", old.sizes()), format!("{:?}", new.sizes()))?;
     differ(ErrorKind::DType, "dtype", dtype::name(old.kind()?), dtype::name(new.kind()?))?;
     differ(ErrorKind::Invalid, "layout", layout(old.strided), layout(new.strided))?;
-    if entry.role == crate::tree::Role::Raw && entry.device.is_cpu() && value.device().is_cpu() {
+    if entry.role == Role::Raw && entry.device.is_cpu() && value.device().is_cpu() {
         return Ok(());
     }
     differ(ErrorKind::Device, "device", entry.device.to_string(), value.device().to_string())

@@ -70,29 +70,48 @@ impl Summary {
     }
 }
 
-/// Merges the rows that differ only in consecutive numbers at the segment `position`.
+/// Merges the rows that differ only in the number at the segment `position`, into the first of them.
 fn fold(rows: Vec<Row>, position: usize) -> Vec<Row> {
-    let mut folded: Vec<Row> = Vec::new();
-    // For each row without its number: where its latest run is, and the run's first and last number.
-    let mut runs = FxHashMap::<_, (usize, usize, usize)>::default();
+    let mut folded = Vec::<(Row, Vec<usize>)>::new();
+    let mut places = FxHashMap::default();
     for row in rows {
         let Some(number) = row.path.get(position).and_then(|segment| segment.parse().ok()) else {
-            folded.push(row);
+            folded.push((row, Vec::new()));
             continue;
         };
         let mut rest = row.path.clone();
         rest[position].clear();
-        let run = runs.entry((rest, row.cells.clone())).or_insert((folded.len(), number, number));
-        if run.2.checked_add(1) == Some(number) {
-            run.2 = number;
-            folded[run.0].path[position] = format!("{{{}..={number}}}", run.1);
-            folded[run.0].elements += row.elements;
-        } else {
-            *run = (folded.len(), number, number);
-            folded.push(row);
+        let place = *places.entry((rest, row.cells.clone())).or_insert(folded.len());
+        match folded.get_mut(place) {
+            Some((first, numbers)) => {
+                first.elements += row.elements;
+                numbers.push(number);
+            }
+            None => folded.push((row, vec![number])),
         }
     }
-    folded
+    let name = |(mut row, numbers): (Row, Vec<usize>)| {
+        if numbers.len() > 1 {
+            row.path[position] = format!("{{{}}}", series(&numbers));
+        }
+        row
+    };
+    folded.into_iter().map(name).collect()
+}
+
+/// As in `0..=47`, `0,2,..,46` or `0..=2,7`.
+fn series(numbers: &[usize]) -> String {
+    if let [first, second, _, .., last] = *numbers
+        && let Some(step @ 2..) = second.checked_sub(first)
+        && numbers.windows(2).all(|pair| pair[1].checked_sub(pair[0]) == Some(step))
+    {
+        return format!("{first},{second},..,{last}");
+    }
+    let runs = numbers.chunk_by(|a, b| b.checked_sub(*a) == Some(1)).map(|run| match run {
+        [first, .., last] => format!("{first}..={last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
 }
 
 /// As in `1,234,567`.

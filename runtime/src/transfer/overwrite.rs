@@ -72,33 +72,59 @@ pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
     Ok(to.f_copy_(&from)?)
 }
 
-/// The pairs of writes that give different values to memory that their tensors share. A write
-/// into a tensor that repeats its elements can contradict itself.
+/// The writes whose values would not survive, each with one that shares memory with it. That is
+/// itself where a tensor repeats its elements.
 pub(crate) fn contradictions(writes: &[Overwrite<'_>]) -> Result<Vec<(usize, usize)>> {
-    let mut suspects = Vec::new();
     let mut by_storage = Vec::with_capacity(writes.len());
     for (index, write) in writes.iter().enumerate() {
         let facts = inspect(write.tensor)?;
-        by_storage.push((facts.storage, index));
-        if !facts.dense && write.view().map(|view| view.is_expanded() || view.is_folded())? {
-            suspects.push((index, index));
-        }
+        by_storage.push((facts.storage, index, facts.dense));
     }
     by_storage.sort_unstable();
-    for family in by_storage.chunk_by(|a, b| a.0 == b.0).filter(|family| family.len() > 1) {
-        let views = family.iter().map(|&(_, index)| writes[index].view());
-        let pairs = overlapping_pairs(&views.collect::<Result<Vec<_>>>()?);
-        suspects.extend(pairs.into_iter().map(|(a, b)| (family[a.max(b)].1, family[a.min(b)].1)));
-    }
-    suspects.sort_unstable();
-    suspects.dedup();
     let mut found = Vec::new();
-    for (a, b) in suspects {
-        if !writes[a].survives(&writes[b])? {
-            found.push((a, b));
+    let families = by_storage.chunk_by(|a, b| a.0 == b.0);
+    for family in families.filter(|family| !matches!(family, [(_, _, true)])) {
+        let views = family.iter().map(|&(_, index, _)| writes[index].view());
+        let views = views.collect::<Result<Vec<_>>>()?;
+        let repeats = |view: &View| view.is_expanded() || view.is_folded();
+        let mut partners: Vec<_> =
+            views.iter().zip(family).map(|(view, own)| repeats(view).then_some(own.1)).collect();
+        for (a, b) in overlapping_pairs(&views) {
+            (partners[a], partners[b]) = (Some(family[b].1), Some(family[a].1));
+        }
+        let suspects = family.iter().zip(partners).filter_map(|(own, other)| Some((own.1, other?)));
+        found.extend(rehearse(writes, suspects.collect())?);
+    }
+    found.sort_unstable();
+    Ok(found)
+}
+
+/// Tries out writes into one storage on scratch memory, and returns the `suspects` that lose.
+fn rehearse(
+    writes: &[Overwrite<'_>],
+    suspects: Vec<(usize, usize)>,
+) -> Result<Vec<(usize, usize)>> {
+    let Some(&(first, _)) = suspects.first() else { return Ok(suspects) };
+    let size = inspect(writes[first].tensor)?.storage_bytes;
+    // Only the pages that the views touch are ever backed by memory.
+    let scratch = tch::Tensor::f_empty([size], (Kind::Uint8, tch::Device::Cpu))?;
+    let stand_in = |write: &Overwrite<'_>| -> Result<_> {
+        let facts = inspect(write.tensor)?;
+        let length = size as usize / facts.kind()?.elt_size_in_bytes();
+        let all = inspect(&scratch)?.alias(facts.kind()?, 0, length)?;
+        Ok(all.f_as_strided(facts.sizes(), facts.strides(), facts.offset)?)
+    };
+    for &(index, _) in suspects.iter().rev() {
+        assign(&stand_in(&writes[index])?, &writes[index].values()?)?;
+    }
+    let mut losers = Vec::new();
+    for (index, partner) in suspects {
+        let (result, values) = (stand_in(&writes[index])?.f_contiguous()?, writes[index].values()?);
+        if inspect(&result)?.host_bytes()? != inspect(&values)?.host_bytes()? {
+            losers.push((index, partner));
         }
     }
-    Ok(found)
+    Ok(losers)
 }
 
 impl Overwrite<'_> {
@@ -113,23 +139,5 @@ impl Overwrite<'_> {
         let host = AnyDevice::Cpu(0);
         let job = Job::of_bytes(self.source, facts.sizes(), self.kind, facts.kind()?, host);
         Ok(run(&[job])?.remove(0))
-    }
-
-    /// Whether this write's values are still there after `later`, tried out on scratch memory.
-    fn survives(&self, later: &Self) -> Result<bool> {
-        let size = inspect(self.tensor)?.storage_bytes;
-        // Only the pages that the two views touch are ever backed by memory.
-        let scratch = tch::Tensor::f_empty([size], (Kind::Uint8, tch::Device::Cpu))?;
-        let rehearse = |write: &Self| -> Result<_> {
-            let (facts, values) = (inspect(write.tensor)?, write.values()?);
-            let length = size as usize / facts.kind()?.elt_size_in_bytes();
-            let all = inspect(&scratch)?.alias(facts.kind()?, 0, length)?;
-            let view = all.f_as_strided(facts.sizes(), facts.strides(), facts.offset)?;
-            assign(&view, &values).map(|()| (view, values))
-        };
-        let (view, values) = rehearse(self)?;
-        drop(rehearse(later)?);
-        let result = view.f_contiguous()?;
-        Ok(inspect(&result)?.host_bytes()? == inspect(&values)?.host_bytes()?)
     }
 }

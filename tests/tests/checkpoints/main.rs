@@ -1,0 +1,11 @@
+//! Saving and loading.
+
+mod building;
+mod damaged;
+mod keys;
+mod peers;
+mod round_trip;
+mod saving;
+mod shards;
+mod support;
+mod ties;

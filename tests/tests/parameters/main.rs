@@ -1,0 +1,8 @@
+//! Listing, freezing, replacing and summarising parameters, and their gradients.
+
+mod freezing;
+mod gradients;
+mod listing;
+mod model;
+mod replacing;
+mod summary;

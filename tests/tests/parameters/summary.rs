@@ -1,0 +1,48 @@
+//! The table of a model.
+
+use std::collections::BTreeMap;
+
+use typetorch::prelude::*;
+
+use crate::model::{net, raw};
+
+#[test]
+fn forty_eight_layers_fit_on_a_screen_and_those_that_differ_stand_out() {
+    let mut model = net(48);
+    model.freeze("blocks.0.weight").unwrap();
+    model.blocks[47].scale = Tensor::ones(AnyDevice::Cpu(1));
+    let expected = "\
+path                    shape   dtype  device  elements  role
+embed                   [3, 2]  f32    cpu            6  trainable
+blocks.0.weight         [2, 2]  f32    cpu            4  frozen
+blocks.{0..=47}.bias    [2]     f32    cpu           96  trainable
+blocks.{0..=46}.scale   [2]     f32    cpu           94  buffer
+blocks.{1..=47}.weight  [2, 2]  f32    cpu          188  trainable
+blocks.47.scale         [2]     f32    cpu:1          2  buffer
+head                    [3, 2]  f32    cpu            0  tied to embed
+parameters: 294 (290 trainable, 4 frozen); buffers: 96
+memory: 1.5 KiB on cpu, 8 B on cpu:1";
+    assert_eq!(model.summary().to_string(), expected);
+}
+
+#[test]
+fn nested_lists_fold_too_and_large_numbers_are_grouped() {
+    let experts = || (0..64).map(|_| raw(&[0.0; 500], true)).collect::<Vec<_>>();
+    let table = (0..48).map(|_| experts()).collect::<Vec<_>>().summary().to_string();
+    assert_eq!(table.lines().count(), 4);
+    assert!(table.contains("{0..=47}.{0..=63}  [500]  f32    cpu     1,536,000"), "{table}");
+}
+
+#[test]
+fn alternating_layers_fit_on_a_screen() {
+    let layers: Vec<_> = (0..48).map(|i| raw(&vec![0.0; 1 + i % 2], true)).collect();
+    let table = layers.summary().to_string();
+    assert!(table.contains("{0,2,..,46}  [1]") && table.contains("{1,3,..,47}  [2]"), "{table}");
+}
+
+#[test]
+fn views_are_marked_and_keys_stay_on_their_line() {
+    let weight = raw(&[1.0, 2.0], true);
+    let model = BTreeMap::from([("a\n\u{1b}b".to_owned(), (weight.narrow(0, 0, 1), weight))]);
+    assert!(model.summary().to_string().contains(r"view of a\n\u{1b}b.1"), "{}", model.summary());
+}

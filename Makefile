@@ -1,9 +1,9 @@
 # Every target first installs what it lacks; docs/install.md has the details.
 
-# Cargo builds torch-sys's C++ anew for each set of features, so no target selects a package, and
-# all but test-models leave out the examples' model downloaders.
+# No target selects a package, so that they all share one build of each dependency. Only
+# test-models needs the examples' default features, which download and tokenize.
 LIGHT := --no-default-features
-MODEL_TESTS := $(basename $(notdir $(wildcard examples/tests/*)))
+MODEL_TESTS := $(basename $(notdir $(wildcard examples/tests/*.rs)))
 BENCHES := $(basename $(notdir $(wildcard benches/src/bin/*)))
 
 .PHONY: demo test test-models test-downstream test-oldest bench doctor lint cuda-bundle

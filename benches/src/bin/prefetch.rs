@@ -1,7 +1,8 @@
 //! A training loop whose loading takes as long as its compute, with and without `prefetch_to`.
 //!
-//! Both halves are real work on one core each, so the limit is 2x, and needs two cores.
+//! The limit is 2x. Each half uses one core at most, so decoding needs two idle cores to reach it.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,8 +13,14 @@ const ROUNDS: usize = 5;
 
 type Samples<D> = Tensor<S2<256, 1024>, f32, D>;
 
-/// Stands for decoding and augmenting.
-fn load(_: usize) -> Samples<Cpu> {
+/// A loader that waits, as for a disk or a network.
+fn fetch(_: usize) -> Samples<Cpu> {
+    thread::sleep(Duration::from_millis(5));
+    Tensor::ones(Cpu)
+}
+
+/// A loader that computes, as in decoding and augmenting.
+fn decode(_: usize) -> Samples<Cpu> {
     (0..4).fold(Tensor::zeros(Cpu), |batch: Samples<Cpu>, _| batch + &Samples::randn(Cpu))
 }
 
@@ -35,9 +42,7 @@ fn median(mut times: Vec<Duration>) -> f64 {
     times[times.len() / 2].as_secs_f64() * 1e3
 }
 
-fn main() -> Result<()> {
-    tch::set_num_threads(1);
-    let device = if tch::Cuda::is_available() { AnyDevice::Cuda(0) } else { AnyDevice::Cpu(1) };
+fn compare(name: &str, load: fn(usize) -> Samples<Cpu>, device: AnyDevice) -> Result<()> {
     let weight = Tensor::randn(device);
 
     let typical = |work: &dyn Fn() -> Result<()>| -> Result<f64> {
@@ -52,7 +57,10 @@ fn main() -> Result<()> {
         })
     };
     let layers = (loading / computing(32)? * 32.0).round() as usize;
-    println!("a batch on {device}: {loading:.2} ms to load, {:.2} ms to use", computing(layers)?);
+    println!(
+        "{name}, a batch on {device}: {loading:.2} ms to load, {:.2} ms to use",
+        computing(layers)?
+    );
 
     let consume = |batches: &mut dyn Iterator<Item = typetorch::Result<Samples<AnyDevice>>>| {
         for batch in batches {
@@ -68,8 +76,15 @@ fn main() -> Result<()> {
     }
     let (plain, ahead) = (median(plain), median(ahead));
     println!(
-        "{BATCHES} batches: plain loop {plain:.0} ms, prefetch_to {ahead:.0} ms, {:.2}x",
+        "  {BATCHES} batches: plain loop {plain:.0} ms, prefetch_to {ahead:.0} ms, {:.2}x",
         plain / ahead
     );
     Ok(())
+}
+
+fn main() -> Result<()> {
+    tch::set_num_threads(1);
+    let device = if tch::Cuda::is_available() { AnyDevice::Cuda(0) } else { AnyDevice::Cpu(1) };
+    compare("fetching", fetch, device)?;
+    compare("decoding", decode, device)
 }

@@ -1,1 +1,3 @@
 //! Helpers that the benchmarks share.
+
+pub mod shapes;

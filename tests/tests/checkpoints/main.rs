@@ -2,6 +2,7 @@
 
 mod building;
 mod damaged;
+mod fixture;
 mod keys;
 mod peers;
 mod round_trip;

@@ -37,6 +37,9 @@ fn compile_bridge(lib: &Path) -> Result<(), Box<dyn Error>> {
     sources.sort();
 
     let mut build = cc::Build::new();
+    if env::var_os("CARGO_FEATURE_DISTRIBUTED").is_some() {
+        build.include("bridge/distributed").file("bridge/distributed/group.cpp");
+    }
     if let Some(abi) = setting("LIBTORCH_CXX11_ABI") {
         build.define("_GLIBCXX_USE_CXX11_ABI", abi.as_str());
     }

@@ -37,6 +37,7 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
         impl #parameters #krate::Axis for #ident #arguments #bounds {
             const NAME: &'static ::core::primitive::str = #name;
             type Size = #size;
+            type IsBatch = #krate::__private::No;
         }
     }
 }

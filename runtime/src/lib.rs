@@ -48,12 +48,16 @@ pub mod optim;
 // The way in from plain tch.
 pub mod interop;
 
+// Several devices and processes.
+mod parallel;
+
 pub use checkpoint::{Checkpoint, LeftOut};
 pub use device::*;
 pub use dtype::*;
 pub use error::{Error, ErrorKind, Result};
 pub use moves::{Convert, DeviceOf, Devices, DevicesOf, OnDevice, OnDevices, Pairwise};
 pub use moves::{Rejected, ReplaceDevice, Replicate, ToDevice, convert};
+pub use parallel::*;
 pub use parameter::Parameter;
 pub use parameters::*;
 pub use resident::*;
@@ -71,6 +75,8 @@ pub mod rules;
 #[doc(hidden)]
 pub mod __private {
     pub use std::boxed::Box;
+
+    pub use typenum::B0 as No;
 
     pub use crate::moves::{Boxable, MapBatch, MapDevice, ReplicateBounded, Rewrite, retag_boxed};
     pub use crate::tree::field::{AsPlain, probe, probe_leaf, probe_skipped, probe_split};

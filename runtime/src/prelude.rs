@@ -18,3 +18,6 @@ pub use crate::{Convert, DeviceOf, DevicesOf, Mode, Parameters, Replicate, ToDev
 
 // Checkpoints.
 pub use crate::Checkpoint;
+
+// Several devices.
+pub use crate::{DataParallel, Loss, Scatter, World};

@@ -2,11 +2,13 @@
 
 mod any;
 mod backend;
+mod replica;
 pub(crate) mod same;
 mod status;
 mod typed;
 
 pub use any::AnyDevice;
 pub use backend::Backend;
+pub use replica::Replica;
 pub use status::{BackendStatus, Cause};
 pub use typed::{Cpu, CpuN, Cuda, Device, Mps, Placement, StaticDevice};

@@ -18,6 +18,7 @@ pub use placed::{DeviceOf, DevicesOf, OnDevice, OnDevices};
 pub(crate) use query::sites;
 pub use rejected::Rejected;
 pub use replace::{MapBatch, MapDevice, MapShape, ReplaceDevice, Rewrite};
+pub(crate) use replicate::for_device_lists;
 pub use replicate::{Devices, Pairwise, Replicate};
 pub(crate) use staging::{Staging, transfer};
 pub use to_device::ToDevice;

@@ -11,10 +11,6 @@ use crate::shape::{Dim, Shape};
 use crate::tree::{Copying, Request, Retag, Route};
 
 /// The type that `Rule` makes of this one. A gather also looks at `Other`, the next shard's type.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` and `{Other}` are not shards of one batch",
-    note = "shards may differ only in their device and in the length of the batch axis"
-)]
 pub trait Rewrite<Rule, Other = Self> {
     /// The rewritten type.
     type Out;

@@ -74,13 +74,21 @@ macro_rules! lists {
     )*};
 }
 
-lists! {
-    [] &[D];
-    [] &Vec<D>;
-    [] Vec<D>;
-    [const N: usize] &[D; N];
-    [const N: usize] [D; N];
+/// Calls `$with!` on the kinds of list of devices `D`, as `[generics] type;` rows.
+macro_rules! for_device_lists {
+    ($with:ident) => {
+        $with! {
+            [] &[D];
+            [] &Vec<D>;
+            [] Vec<D>;
+            [const N: usize] &[D; N];
+            [const N: usize] [D; N];
+        }
+    };
 }
+pub(crate) use for_device_lists;
+
+for_device_lists!(lists);
 
 fn copies<M: ToDevice, D: Device>(
     value: &M,

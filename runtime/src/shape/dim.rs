@@ -1,5 +1,7 @@
 //! The kinds of axis.
 
+use typenum::{B0, B1};
+
 use super::AxisSpec;
 use super::broadcast::BroadcastDim;
 use super::same::Becomes;
@@ -24,6 +26,10 @@ pub trait Dim:
     /// The axis once its length has changed at run time: itself if it has no fixed length, else
     /// [`Dyn`].
     type Resized: Dim<Resized = Self::Resized>;
+
+    /// Whether this is [`Batch`].
+    #[doc(hidden)]
+    type IsBatch: Answer;
 }
 
 /// An axis whose length is in its type.
@@ -41,6 +47,24 @@ pub trait Axis: 'static {
 
     /// [`Const`] or [`Dyn`].
     type Size: Extent;
+
+    /// Whether this is [`Batch`].
+    #[doc(hidden)]
+    type IsBatch: Answer;
+}
+
+/// Yes or no, as a type.
+pub trait Answer {
+    /// Yes if either is.
+    type Or<Other: Answer>: Answer;
+}
+
+impl Answer for B1 {
+    type Or<Other: Answer> = Self;
+}
+
+impl Answer for B0 {
+    type Or<Other: Answer> = Other;
 }
 
 /// The two kinds of length that a named axis can have.
@@ -70,10 +94,11 @@ pub struct Batch;
 impl Axis for Batch {
     const NAME: &'static str = "Batch";
     type Size = Dyn;
+    type IsBatch = B1;
 }
 
 macro_rules! dims {
-    ($([$($generics:tt)*] $dim:ty: $length:expr, $name:expr, $size:ty, $resized:ty;)*) => {$(
+    ($([$($generics:tt)*] $dim:ty: $length:expr, $name:expr, $size:ty, $resized:ty, $batch:ty;)*) => {$(
         #[diagnostic::do_not_recommend]
         impl<$($generics)*> SealedDim for $dim {}
 
@@ -82,15 +107,16 @@ macro_rules! dims {
             const SPEC: AxisSpec = AxisSpec { size: $length, name: $name };
             type Size = $size;
             type Resized = $resized;
+            type IsBatch = $batch;
         }
     )*};
 }
 
 dims! {
-    [const N: usize] Const<N>: Some(N), None, Self, Dyn;
-    [] One: Some(1), None, Const<1>, Dyn;
-    [] Dyn: None, None, Self, Self;
-    [A: Axis] A: A::Size::SPEC.size, Some(A::NAME), A::Size, <A::Size as Extent>::Resize<A>;
+    [const N: usize] Const<N>: Some(N), None, Self, Dyn, B0;
+    [] One: Some(1), None, Const<1>, Dyn, B0;
+    [] Dyn: None, None, Self, Self, B0;
+    [A: Axis] A: A::Size::SPEC.size, Some(A::NAME), A::Size, <A::Size as Extent>::Resize<A>, A::IsBatch;
 }
 
 impl<const N: usize> Extent for Const<N> {

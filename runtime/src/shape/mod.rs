@@ -12,6 +12,7 @@ pub(crate) mod table;
 pub(crate) mod tuple;
 pub(crate) mod width;
 
+pub(crate) use dim::Answer;
 pub use dim::{Axis, Batch, Const, Dim, Dyn, One, StaticDim};
 pub use locate::{At, Last, Named, axis};
 pub use matmul::EndsWith;

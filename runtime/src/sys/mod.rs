@@ -10,6 +10,9 @@ pub(crate) mod block;
 pub(crate) mod bytes;
 pub(crate) mod frozen;
 pub(crate) mod fused;
+pub(crate) mod generator;
+#[cfg(feature = "distributed")]
+pub(crate) mod group;
 pub(crate) mod inspect;
 pub(crate) mod number;
 pub(crate) mod pages;

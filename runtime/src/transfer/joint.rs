@@ -6,6 +6,7 @@ use super::overlap::{self, View};
 use super::plan::Item;
 use crate::error::Result;
 use crate::sys::autograd::recording;
+use crate::sys::inspect::inspect;
 
 /// Views of different dtypes meet at multiples of this many bytes.
 const WIDEST: i64 = 16;
@@ -91,7 +92,8 @@ impl Joint {
             let item = &items[index];
             let from =
                 if item.linked { item.tensor.shallow_clone() } else { item.tensor.f_detach()? };
-            copy_once(place(&buffer, view, item)?, from, view)?;
+            let (mut to, from) = writable(&place(&buffer, view, item)?, &from)?;
+            to.f_copy_(&from)?;
         }
         Ok(buffer)
     }
@@ -108,12 +110,15 @@ fn place(buffer: &tch::Tensor, view: &View, item: &Item<'_>) -> Result<tch::Tens
     Ok(typed.f_as_strided(&view.sizes[..], &view.strides[..], view.offset)?)
 }
 
-/// Copies between two views of one shape, of which libtorch refuses to write an expanded axis.
-fn copy_once(mut to: tch::Tensor, mut from: tch::Tensor, view: &View) -> Result<()> {
-    for axis in
-        (0..view.sizes.len()).filter(|&axis| view.strides[axis] == 0 && view.sizes[axis] > 1)
-    {
-        (to, from) = (to.f_narrow(axis as i64, 0, 1)?, from.f_narrow(axis as i64, 0, 1)?);
+/// Handles for a copy into `to` from a tensor of its shape. An axis along which `to` is expanded
+/// is cut to one element, since libtorch refuses to write it.
+pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Tensor, tch::Tensor)> {
+    let facts = inspect(to)?;
+    let mut pair = (to.shallow_clone(), from.shallow_clone());
+    for (axis, (&stride, &size)) in (0..).zip(facts.strides().iter().zip(facts.sizes())) {
+        if stride == 0 && size > 1 {
+            pair = (pair.0.f_narrow(axis, 0, 1)?, pair.1.f_narrow(axis, 0, 1)?);
+        }
     }
-    Ok(to.f_copy_(&from)?)
+    Ok(pair)
 }

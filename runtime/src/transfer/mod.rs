@@ -17,5 +17,6 @@ mod staged;
 
 pub(crate) use batch::{Job, run};
 pub(crate) use host::Source;
+pub(crate) use joint::writable;
 pub(crate) use overwrite::{Overwrite, assign, contradictions, overwrite};
 pub(crate) use settle::{Fault, settle};

@@ -2,7 +2,7 @@
 
 use std::{any::Any, collections::VecDeque, ops::Range};
 
-use super::{Batching, LeafRef, Path, Spec};
+use super::{Batching, LeafRef, Path, Role, Spec};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::{self, AxisSpec, Batch, Dim};
 use crate::sys::inspect::inspect;
@@ -34,7 +34,13 @@ impl Cut<'_> {
             Self::Joining => return Ok(leaf.tch.shallow_clone()),
             Self::Shard(shard) if let Some(axis) = batch_axis(leaf, spec.axes, at)? => {
                 let rows = shard(at, inspect(leaf.tch)?.sizes()[axis] as usize)?;
-                leaf.tch.f_narrow(axis as i64, rows.start as i64, rows.len() as i64)?
+                let part = leaf.tch.f_narrow(axis as i64, rows.start as i64, rows.len() as i64)?;
+                match spec.role {
+                    Role::Parameter => {
+                        part.f_detach()?.f_set_requires_grad(leaf.tch.requires_grad())?
+                    }
+                    _ => part,
+                }
             }
             _ => leaf.tch.shallow_clone(),
         };

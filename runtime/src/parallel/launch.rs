@@ -1,0 +1,94 @@
+//! Joins the other processes of a job, by the environment variables that `torchrun` sets.
+
+use std::{fmt::Display, str::FromStr, time::Duration};
+
+use super::collective::{Collective, Local};
+use crate::error::{Error, ErrorKind, Result};
+
+/// This process's place in its job.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Place {
+    pub rank: u16,
+    pub size: u16,
+    pub local_rank: u16,
+}
+
+fn variable<T: FromStr<Err: Display>>(name: &str) -> Result<Option<T>> {
+    let text = std::env::var(name).unwrap_or_default();
+    let parse = |text: &str| {
+        text.parse().map_err(|error| {
+            Error::new(ErrorKind::Invalid, format!("{name}={text:?} is not valid: {error}"))
+        })
+    };
+    Some(text.trim()).filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
+fn required<T: FromStr<Err: Display>>(name: &str) -> Result<T> {
+    variable(name)?.ok_or_else(|| {
+        let message = format!(
+            "WORLD_SIZE is set but {name} is not: start the program with `torchrun --no-python`"
+        );
+        Error::new(ErrorKind::Invalid, message)
+    })
+}
+
+pub(super) fn join(timeout: Duration) -> Result<(Place, Box<dyn Collective>)> {
+    let size = variable("WORLD_SIZE")?.unwrap_or(1);
+    if size == 1 {
+        return Ok((Place { rank: 0, size, local_rank: 0 }, Box::new(Local)));
+    }
+    let rank = required("RANK")?;
+    if rank >= size {
+        return Err(Error::new(
+            ErrorKind::Invalid,
+            format!("RANK={rank} is not below WORLD_SIZE={size}"),
+        ));
+    }
+    let place = Place { rank, size, local_rank: variable("LOCAL_RANK")?.unwrap_or(0) };
+    Ok((place, connect(place, timeout)?))
+}
+
+#[cfg(not(feature = "distributed"))]
+fn connect(place: Place, _: Duration) -> Result<Box<dyn Collective>> {
+    let message = format!(
+        "this process is one of {}, and would train alone: build it with typetorch's feature `distributed`",
+        place.size
+    );
+    Err(Error::new(ErrorKind::Invalid, message))
+}
+
+#[cfg(feature = "distributed")]
+fn connect(Place { rank, size, .. }: Place, timeout: Duration) -> Result<Box<dyn Collective>> {
+    use crate::sys::group::{Group, Rendezvous};
+
+    let (host, port): (String, u16) = (required("MASTER_ADDR")?, required("MASTER_PORT")?);
+    let agent_store = variable::<String>("TORCHELASTIC_USE_AGENT_STORE")?
+        .is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
+    // A job on one machine has no reason to listen to the network.
+    let one_machine = variable("LOCAL_WORLD_SIZE")? == Some(size);
+    let loopback = if cfg!(target_os = "linux") { "lo" } else { "lo0" };
+    let interfaces = variable::<String>("GLOO_SOCKET_IFNAME")?
+        .or(one_machine.then(|| loopback.into()))
+        .unwrap_or_default();
+    let rendezvous = Rendezvous {
+        hosts_store: rank == 0 && !agent_store,
+        prefix: format!(
+            "typetorch/{}",
+            variable::<u64>("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0)
+        ),
+        interface: interfaces.split(',').next().unwrap_or_default().trim().into(),
+        host,
+        port,
+        rank,
+        size,
+        timeout,
+    };
+    let group = Group::join(&rendezvous).map_err(|error| {
+        let message = format!(
+            "rank {rank} of {size} could not join the others at {}:{port}: {error}",
+            rendezvous.host
+        );
+        Error::new(ErrorKind::Replica, message)
+    })?;
+    Ok(Box::new(group))
+}

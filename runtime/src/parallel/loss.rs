@@ -1,0 +1,26 @@
+//! What a training closure returns.
+
+use crate::device::Device;
+use crate::dtype::Float;
+use crate::tensor::Tensor;
+
+/// One replica's loss, and how it was reduced. That decides how the replicas' gradients are
+/// weighted, so that their total is the gradient of the whole batch.
+#[must_use]
+pub struct Loss {
+    pub(super) tensor: tch::Tensor,
+    /// `None` for a sum.
+    pub(super) items: Option<usize>,
+}
+
+impl Loss {
+    /// A mean over `items` things: the shard's rows, or for a masked loss the targets that count.
+    pub fn mean<T: Float, D: Device>(loss: Tensor<(), T, D>, items: usize) -> Self {
+        Self { tensor: loss.into_tch(), items: Some(items) }
+    }
+
+    /// A sum over the shard's rows.
+    pub fn sum<T: Float, D: Device>(loss: Tensor<(), T, D>) -> Self {
+        Self { tensor: loss.into_tch(), items: None }
+    }
+}

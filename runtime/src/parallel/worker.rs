@@ -1,0 +1,124 @@
+//! One replica's tensors, which outlive the calls that use them.
+//!
+//! For each call the model's structure is rebuilt around them, so that a replica always has the
+//! model's current mode and settings.
+
+use super::buckets::Buckets;
+use super::layout::{Class, Layout};
+use crate::device::{AnyDevice, Device, Replica};
+use crate::error::Result;
+use crate::moves::{Staging, ToDevice, transfer};
+use crate::sealed::Token;
+use crate::sys::autograd::{recording, set_gradient};
+use crate::sys::inspect::inspect;
+use crate::sys::stream::{Event, queue_copies};
+use crate::transfer::writable;
+use crate::tree::{Copying, Path, Request, each_tensor, each_tensor_mut};
+
+pub(super) struct Worker {
+    /// Any lifetime would do: what matters is that the user's closure must accept them all.
+    pub device: Replica<'static>,
+    leaves: Vec<tch::Tensor>,
+    /// Pairs of an own tensor and the model's, to copy from the second to the first.
+    parameters: Vec<(tch::Tensor, tch::Tensor)>,
+    buffers: Vec<(tch::Tensor, tch::Tensor)>,
+    /// The model's parameters may have changed since they were last copied.
+    pub stale: bool,
+    /// Made at the first training step.
+    buckets: Option<Buckets>,
+    /// Gradients accumulate as a sum over items divided by this; 0 if there are none.
+    pub unit: f64,
+}
+
+impl Worker {
+    /// The first replica is on the model's device, and trains the model's own parameters. Its
+    /// buffers are copies like any other replica's, so that a failed step leaves no trace.
+    pub fn new<M: ToDevice>(
+        model: &M,
+        layout: &Layout,
+        device: AnyDevice,
+        first: bool,
+    ) -> Result<Self> {
+        let mut leaves: Vec<_> =
+            layout.entries.iter().map(|entry| entry.tensor.shallow_clone()).collect();
+        if first {
+            let unshared: Vec<_> =
+                layout.positions(Class::Buffer).chain(layout.positions(Class::Transient)).collect();
+            let originals: Vec<_> = unshared
+                .iter()
+                .map(|&position| leaves[position].f_detach())
+                .collect::<Result<_, _>>()?;
+            let copies: Vec<tch::Tensor> = transfer(&originals, Request::STAY)?;
+            let mut replaced = rustc_hash::FxHashMap::default();
+            for (position, copy) in unshared.into_iter().zip(copies) {
+                replaced.insert(inspect(&leaves[position])?.id, copy);
+            }
+            for leaf in &mut leaves {
+                if let Some(copy) = replaced.get(&inspect(leaf)?.id) {
+                    *leaf = copy.shallow_clone();
+                }
+            }
+        } else {
+            leaves.clear();
+            each_tensor(&recording(false, || model.to_device(device))?, |_, leaf| {
+                leaves.push(leaf.tch.shallow_clone());
+                Ok(())
+            })?;
+        }
+        let pairs = |classes: &[Class]| {
+            let positions = classes.iter().flat_map(|&class| layout.positions(class));
+            let pair = |position: usize| {
+                recording(false, || writable(&leaves[position], &layout.entries[position].tensor))
+            };
+            positions.map(pair).collect::<Result<Vec<_>>>()
+        };
+        Ok(Self {
+            device: Replica::assume(device, Token),
+            parameters: pairs(if first { &[] } else { &[Class::Trainable, Class::Frozen] })?,
+            buffers: pairs(&[Class::Buffer, Class::Transient])?,
+            leaves,
+            stale: false,
+            buckets: None,
+            unit: 0.0,
+        })
+    }
+
+    /// The model's structure around this replica's tensors.
+    pub fn replica<M: ToDevice>(&self, model: &M) -> Result<M::On<Replica<'static>>> {
+        let mut replica = Staging::default().retag(
+            model,
+            &Path::ROOT,
+            Request::to(self.device, Copying::Always),
+        )?;
+        let mut leaves = self.leaves.iter();
+        each_tensor_mut(&mut replica, |_, leaf| {
+            *leaf.tch = leaves.next().expect("the layout fits the model").shallow_clone();
+            Ok(())
+        })?;
+        Ok(replica)
+    }
+
+    /// Copies the model's current values from `home`, its device.
+    pub fn refresh(&mut self, home: AnyDevice) -> Result<()> {
+        recording(false, || {
+            queue_copies(if self.stale { &self.parameters } else { &[] })?;
+            queue_copies(&self.buffers)
+        })?;
+        self.stale = false;
+        Event::now(home)?.wait()
+    }
+
+    pub fn clear_gradients(&mut self, layout: &Layout) -> Result<()> {
+        self.unit = 0.0;
+        let parameters = layout.positions(Class::Trainable).chain(layout.positions(Class::Frozen));
+        parameters.into_iter().try_for_each(|position| set_gradient(&self.leaves[position], None))
+    }
+
+    pub fn buckets(&mut self, layout: &Layout) -> Result<&mut Buckets> {
+        let pair = |position: usize| (&layout.entries[position].tensor, &self.leaves[position]);
+        Ok(match &mut self.buckets {
+            Some(buckets) => buckets,
+            none => none.insert(Buckets::new(layout.positions(Class::Trainable).map(pair))?),
+        })
+    }
+}

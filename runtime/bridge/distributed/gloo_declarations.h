@@ -1,6 +1,6 @@
 // libtorch has Gloo built in, and its ProcessGroupGloo.hpp includes five of Gloo's headers, which
-// the PyTorch wheel lacks. That header only holds pointers to Gloo's classes and derives one class
-// that the bridge never uses, so these declarations stand in for all five.
+// the PyTorch wheel lacks. The parts of it that the bridge uses only hold pointers to Gloo's
+// classes, so these declarations stand in for all five.
 #pragma once
 
 #include <chrono>
@@ -9,7 +9,10 @@
 
 namespace gloo {
 
-class Context;
+class Context {
+public:
+  void setTimeout(std::chrono::milliseconds);
+};
 
 namespace transport {
 class Device;

@@ -37,7 +37,10 @@ struct Classifier<D: Device> {
 }
 
 impl<D: Device> Classifier<D> {
-    fn forward(&self, images: &Tensor<shape![Batch, 64], f32, D>) -> Tensor<shape![Batch, 10], f32, D> {
+    fn forward(
+        &self,
+        images: &Tensor<shape![Batch, 64], f32, D>,
+    ) -> Tensor<shape![Batch, 10], f32, D> {
         self.output.forward(&self.hidden.forward(images).relu())
     }
 }
@@ -50,7 +53,8 @@ struct Digits<D: Device> {
 
 /// Each row is 64 pixels from 0 to 16, and then the digit.
 fn digits(rows: &[Vec<u8>]) -> Result<Digits<Cpu>> {
-    let pixels: Vec<_> = rows.iter().flat_map(|row| &row[..64]).map(|&pixel| f32::from(pixel) / 16.0).collect();
+    let pixels: Vec<_> =
+        rows.iter().flat_map(|row| &row[..64]).map(|&pixel| f32::from(pixel) / 16.0).collect();
     let labels: Vec<_> = rows.iter().map(|row| i64::from(row[64])).collect();
     Ok(Digits {
         images: Tensor::from_slice_sized([rows.len(), 64], &pixels, Cpu)?,
@@ -81,13 +85,17 @@ fn main() -> Result<()> {
     let mut optimizer = AdamW::new(parallel.model(), 1e-2)?;
 
     let steps = epochs * training.len().div_ceil(BATCH_ROWS);
-    let bar = if world.rank() == 0 { ProgressBar::new(steps as u64) } else { ProgressBar::hidden() };
+    let bar =
+        if world.rank() == 0 { ProgressBar::new(steps as u64) } else { ProgressBar::hidden() };
     bar.set_style(ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}")?);
     for (step, rows) in training.chunks(BATCH_ROWS).cycle().take(steps).enumerate() {
         optimizer.set_learning_rate(1e-2 * (1.0 - step as f64 / steps as f64));
         let batch = digits(&rows[world.share(rows.len())])?;
         let loss = parallel.step(&mut optimizer, &batch, |_, model, batch| {
-            Ok(Loss::mean(model.forward(&batch.images).cross_entropy(&batch.labels), batch.labels.numel()))
+            Ok(Loss::mean(
+                model.forward(&batch.images).cross_entropy(&batch.labels),
+                batch.labels.numel(),
+            ))
         })?;
         bar.set_message(format!("loss {loss:.4}"));
         bar.inc(1);
@@ -97,7 +105,8 @@ fn main() -> Result<()> {
     let test = world.shard(&digits(&held_out)?)?;
     let logits = parallel.infer(&test.images, |_, model, images| Ok(model.forward(&images)))?;
     let guesses = logits.argmax(Last).to_vec();
-    let right = guesses.iter().zip(test.labels.to_vec()).filter(|&(&guess, label)| guess == label).count();
+    let right =
+        guesses.iter().zip(test.labels.to_vec()).filter(|&(&guess, label)| guess == label).count();
     let [right, all] = world.sum([right as f64, guesses.len() as f64])?;
     if world.rank() == 0 {
         println!("held-out accuracy: {:.1}% ({right} of {all})", 100.0 * right / all);

@@ -57,7 +57,7 @@ impl<D, X> Joined<D> for (X,) {
 }
 
 macro_rules! tuples {
-    ($($($index:tt $shard:ident)*;)*) => {$(
+    ($([$($index:tt $shard:ident)*])*) => {$(
         impl<D, A: Rewrite<Join<D>, B>, B, $($shard),*> Joined<D> for (A, B, $($shard,)*)
         where
             (A::Out, $($shard,)*): Joined<D>,
@@ -84,13 +84,13 @@ macro_rules! tuples {
 }
 
 tuples! {
-    ;
-    2 C;
-    2 C 3 E;
-    2 C 3 E 4 F;
-    2 C 3 E 4 F 5 G;
-    2 C 3 E 4 F 5 G 6 H;
-    2 C 3 E 4 F 5 G 6 H 7 I;
+    []
+    [2 C]
+    [2 C 3 E]
+    [2 C 3 E 4 F]
+    [2 C 3 E 4 F 5 G]
+    [2 C 3 E 4 F 5 G 6 H]
+    [2 C 3 E 4 F 5 G 6 H 7 I]
 }
 
 /// A tensor or a list of rows that every shard has.

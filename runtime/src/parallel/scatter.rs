@@ -3,8 +3,6 @@
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use typenum::{Diff, U, U1};
-
 use super::GatherFrom;
 use super::shards::{Part, Share};
 use crate::device::{AnyDevice, Device};
@@ -155,17 +153,14 @@ impl<X: ToDevice, D: Device> ScatterTo<X> for (D,) {
     }
 }
 
-/// The rule for shard `I` of `K`.
-type Nth<const I: usize, const K: usize, D> = Part<Diff<Diff<U<K>, U1>, U<I>>, U<K>, D>;
-
 macro_rules! tuples {
-    ($($count:literal: $($index:tt $device:ident)*;)*) => {$(
+    ($($count:literal: [$($index:tt $device:ident)*])*) => {$(
         #[diagnostic::do_not_recommend]
         impl<X, $($device: Device),*> ScatterTo<X> for ($($device,)*)
         where
-            $(X: Rewrite<Nth<$index, $count, $device>, Out: Retag<X>>,)*
+            $(X: Rewrite<Part<{ $count - 1 - $index }, $count, $device>, Out: Retag<X>>,)*
         {
-            type Shards = ($(<X as Rewrite<Nth<$index, $count, $device>>>::Out,)*);
+            type Shards = ($(<X as Rewrite<Part<{ $count - 1 - $index }, $count, $device>>>::Out,)*);
 
             fn shards(self, batch: &X) -> Result<Self::Shards> {
                 let mut cutter = Cutter::new($count);
@@ -178,11 +173,11 @@ macro_rules! tuples {
 }
 
 tuples! {
-    2: 0 A 1 B;
-    3: 0 A 1 B 2 C;
-    4: 0 A 1 B 2 C 3 D;
-    5: 0 A 1 B 2 C 3 D 4 E;
-    6: 0 A 1 B 2 C 3 D 4 E 5 F;
-    7: 0 A 1 B 2 C 3 D 4 E 5 F 6 G;
-    8: 0 A 1 B 2 C 3 D 4 E 5 F 6 G 7 H;
+    2: [0 A 1 B]
+    3: [0 A 1 B 2 C]
+    4: [0 A 1 B 2 C 3 D]
+    5: [0 A 1 B 2 C 3 D 4 E]
+    6: [0 A 1 B 2 C 3 D 4 E 5 F]
+    7: [0 A 1 B 2 C 3 D 4 E 5 F 6 G]
+    8: [0 A 1 B 2 C 3 D 4 E 5 F 6 G 7 H]
 }

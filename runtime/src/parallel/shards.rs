@@ -10,8 +10,8 @@ use crate::moves::{MapBatch, MapDevice, MapShape};
 use crate::shape::table::{ToConst, ToUnsigned};
 use crate::shape::{Answer, AnyShape, Axis, Batch, Const, Dim, Dyn, One};
 
-/// One shard of `Count`, with `Later` after it, on `D`. Of `N` rows it has `(N + Later) / Count`.
-pub struct Part<Later, Count, D>(PhantomData<(Later, Count, D)>);
+/// One shard of `COUNT`, with `LATER` after it, on `D`. Of `N` rows it has `(N + LATER) / COUNT`.
+pub struct Part<const LATER: usize, const COUNT: usize, D>(PhantomData<D>);
 
 /// A share whose size only a run can tell, on `D`.
 pub struct Share<D>(PhantomData<D>);
@@ -20,11 +20,14 @@ pub struct Share<D>(PhantomData<D>);
 pub struct Join<D>(PhantomData<D>);
 
 #[diagnostic::do_not_recommend]
-impl<Later, Count, D, const N: usize> MapBatch<Const<N>, Const<N>> for Part<Later, Count, D>
+impl<const LATER: usize, const COUNT: usize, D, const N: usize> MapBatch<Const<N>, Const<N>>
+    for Part<LATER, COUNT, D>
 where
-    Const<N>: ToUnsigned<Out: Add<Later, Output: Div<Count, Output: ToConst>>>,
+    Const<LATER>: ToUnsigned,
+    Const<COUNT>: ToUnsigned,
+    Const<N>: ToUnsigned<Out: Add<Number<LATER>, Output: Div<Number<COUNT>, Output: ToConst>>>,
 {
-    type Out = <Quot<Sum<Number<N>, Later>, Count> as ToConst>::Out;
+    type Out = <Quot<Sum<Number<N>, Number<LATER>>, Number<COUNT>> as ToConst>::Out;
 }
 
 impl<D, const N: usize> MapBatch<Const<N>, Const<N>> for Share<D> {
@@ -111,7 +114,7 @@ macro_rules! rules {
 }
 
 rules! {
-    [Later, Count, D] Part<Later, Count, D>;
+    [const LATER: usize, const COUNT: usize, D] Part<LATER, COUNT, D>;
     [D] Share<D>;
     [D] Join<D>;
 }

@@ -12,12 +12,17 @@ use crate::state::images;
 fn a_replicas_error_or_panic_names_its_device_and_changes_nothing() {
     let mut parallel = DataParallel::new(BatchNorm2d::<2, Cpu, f64>::new(Cpu), cpus(3)).unwrap();
     let mut optimizer = Sgd::new(parallel.model(), 0.1).unwrap();
-    let state = |norm: &BatchNorm2d<2, AnyDevice, f64>| (weights(norm), norm.running_mean.to_vec(), gradients(norm));
+    let state = |norm: &BatchNorm2d<2, AnyDevice, f64>| {
+        (weights(norm), norm.running_mean.to_vec(), gradients(norm))
+    };
     let before = state(parallel.model());
 
     type Fail = fn() -> Result<(), Failure>;
     let failures: [(Fail, &str); 2] = [
-        (|| Ok(Err(anyhow::anyhow!("no data").context("loading"))?), "replica 2, on cpu:2, failed: loading: no data"),
+        (
+            || Ok(Err(anyhow::anyhow!("no data").context("loading"))?),
+            "replica 2, on cpu:2, failed: loading: no data",
+        ),
         (|| panic!("lost {}", 1), "replica 2, on cpu:2, panicked: lost 1"),
     ];
     for (fail, message) in failures {
@@ -31,7 +36,9 @@ fn a_replicas_error_or_panic_names_its_device_and_changes_nothing() {
         assert_eq!(stepped.unwrap_err().to_string(), message);
         assert_eq!(state(parallel.model()), before);
     }
-    parallel.step(&mut optimizer, &images(9), |_, norm, x| Ok(Loss::sum(norm.forward(&x).sum()))).unwrap();
+    parallel
+        .step(&mut optimizer, &images(9), |_, norm, x| Ok(Loss::sum(norm.forward(&x).sum())))
+        .unwrap();
     assert_eq!(parallel.model().num_batches_tracked.item(), 1);
 }
 
@@ -51,14 +58,17 @@ fn a_failure_drops_what_had_accumulated() {
 #[test]
 fn a_step_that_could_train_nothing_is_an_error() {
     let mut parallel = DataParallel::new(net(0), cpus(2)).unwrap();
-    let detached = parallel.backward(&data(0, 4), |_, net, shard| Ok(Loss::sum(net.forward(&shard.x).sum().detach())));
+    let detached = parallel
+        .backward(&data(0, 4), |_, net, shard| Ok(Loss::sum(net.forward(&shard.x).sum().detach())));
     assert!(detached.unwrap_err().to_string().contains("no trainable parameter"));
 }
 
 #[test]
 fn no_conversion_passes_a_tensor_off_as_a_replicas() {
     let mut parallel = DataParallel::new(net(0), cpus(2)).unwrap();
-    let error = parallel.infer(&data(0, 4), |_, _, _| Ok(data(0, 2).x.convert::<Tensor<shape![Batch, 3], f64, _>>()?));
+    let error = parallel.infer(&data(0, 4), |_, _, _| {
+        Ok(data(0, 2).x.convert::<Tensor<shape![Batch, 3], f64, _>>()?)
+    });
     assert_eq!(error.unwrap_err().kind(), ErrorKind::Device);
 }
 

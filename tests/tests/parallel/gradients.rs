@@ -11,7 +11,8 @@ const REDUCTIONS: [Reduction; 3] = [Reduction::Mean, Reduction::Sum, Reduction::
 
 /// Runs batches of these sizes as one step, and compares with one device on all their rows.
 fn check(devices: &[AnyDevice], seed: usize, sizes: &[usize], reduction: Reduction) {
-    let batches: Vec<_> = sizes.iter().enumerate().map(|(index, &rows)| data(seed + index, rows)).collect();
+    let batches: Vec<_> =
+        sizes.iter().enumerate().map(|(index, &rows)| data(seed + index, rows)).collect();
     let mut parallel = DataParallel::new(net(seed), devices).unwrap();
     // A step before, whose gradients must not linger.
     parallel.backward(&data(99, 7), loss(reduction)).unwrap();
@@ -63,8 +64,13 @@ proptest! {
 #[test]
 fn training_follows_one_device_and_replicas_stay_bit_identical() {
     let mut alone = net(0);
-    let mut parallel = DataParallel::new(net(0), [devices(), cpus(1)].concat().into_iter().rev().collect::<Vec<_>>()).unwrap();
-    let mut optimizers = [AdamW::new(&alone, 0.05).unwrap(), AdamW::new(parallel.model(), 0.05).unwrap()];
+    let mut parallel = DataParallel::new(
+        net(0),
+        [devices(), cpus(1)].concat().into_iter().rev().collect::<Vec<_>>(),
+    )
+    .unwrap();
+    let mut optimizers =
+        [AdamW::new(&alone, 0.05).unwrap(), AdamW::new(parallel.model(), 0.05).unwrap()];
     for step in 0..20 {
         let batch = data(step, 13);
         alone.clear_gradients();
@@ -90,7 +96,9 @@ fn inference_gathers_the_replicas_results_in_order() {
         assert!(output.shape() == [rows, 3] && !output.requires_grad());
         assert_close(&output.to_vec(), &net(0).forward(&batch.x).to_vec());
 
-        let both = parallel.infer_any(&batch, |_, net, shard| Ok((net.forward(&shard.x), shard).erase_device())).unwrap();
+        let both = parallel
+            .infer_any(&batch, |_, net, shard| Ok((net.forward(&shard.x), shard).erase_device()))
+            .unwrap();
         assert_eq!((both.0.to_vec(), both.1.mask.to_vec()), (output.to_vec(), batch.mask.to_vec()));
     }
 }

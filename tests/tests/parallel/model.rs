@@ -28,7 +28,13 @@ pub fn net(seed: usize) -> Net<Cpu> {
     let mut net = Net { first: Linear::new(Cpu), second: Linear::new(Cpu) };
     net.second.weight = net.first.weight.tied();
     let fill = |path: &str, old: &Tensor| {
-        Tensor::<AnyShape, f64, Cpu>::from_slice_sized(old.shape(), &wave(seed + path.len(), old.numel()), Cpu).unwrap().erase()
+        Tensor::<AnyShape, f64, Cpu>::from_slice_sized(
+            old.shape(),
+            &wave(seed + path.len(), old.numel()),
+            Cpu,
+        )
+        .unwrap()
+        .erase()
     };
     net.map_parameters(fill).unwrap();
     net
@@ -51,23 +57,36 @@ pub enum Reduction {
 }
 
 impl<D: Device> Net<D> {
-    pub fn forward(&self, x: &Tensor<shape![Batch, 3], f64, D>) -> Tensor<shape![Batch, 3], f64, D> {
+    pub fn forward(
+        &self,
+        x: &Tensor<shape![Batch, 3], f64, D>,
+    ) -> Tensor<shape![Batch, 3], f64, D> {
         self.second.forward(&self.first.forward(x).tanh())
     }
 
     /// The loss, and what it is a mean over.
-    pub fn loss(&self, data: &Data<D>, reduction: Reduction) -> (Tensor<(), f64, D>, Option<usize>) {
+    pub fn loss(
+        &self,
+        data: &Data<D>,
+        reduction: Reduction,
+    ) -> (Tensor<(), f64, D>, Option<usize>) {
         let error = self.forward(&data.x) - &data.x;
-        let each = (&error * &error).sum_along(Last) * data.scale;
+        let each = (&error * &error).sum_dim(Last) * data.scale;
         match reduction {
             Reduction::Mean => (each.mean(), Some(each.numel())),
             Reduction::Sum => (each.sum(), None),
-            Reduction::Masked => ((each * &data.mask).sum() / data.mask.sum(), Some(data.mask.sum().item() as usize)),
+            Reduction::Masked => {
+                ((each * &data.mask).sum() / data.mask.sum(), Some(data.mask.sum().item() as usize))
+            }
         }
     }
 }
 
-pub fn loss(reduction: Reduction) -> impl for<'id> Fn(Replica<'id>, &Net<Replica<'id>>, Data<Replica<'id>>) -> Result<Loss, Failure> + Sync + Copy {
+pub fn loss(
+    reduction: Reduction,
+) -> impl for<'id> Fn(Replica<'id>, &Net<Replica<'id>>, Data<Replica<'id>>) -> Result<Loss, Failure>
++ Sync
++ Copy {
     move |_, net, data| {
         assert!(data.mask.numel() > 0, "a replica ran without input");
         Ok(match net.loss(&data, reduction) {
@@ -95,5 +114,8 @@ pub fn gradients(model: &impl Parameters) -> Vec<f64> {
 
 #[track_caller]
 pub fn assert_close(a: &[f64], b: &[f64]) {
-    assert!(a.len() == b.len() && a.iter().zip(b).all(|(a, b)| (a - b).abs() < 1e-10), "{a:?}\n{b:?}");
+    assert!(
+        a.len() == b.len() && a.iter().zip(b).all(|(a, b)| (a - b).abs() < 1e-10),
+        "{a:?}\n{b:?}"
+    );
 }

@@ -29,13 +29,23 @@ fn free_port() -> String {
 /// Makes `command` run the current test in a rank.
 fn as_rank<'a>(command: &'a mut Command, folder: &Path) -> &'a mut Command {
     let test = std::thread::current().name().unwrap().to_owned();
-    command.args(["--exact", &test, "--nocapture"]).env(FOLDER, folder).env("GLOO_SOCKET_IFNAME", "lo")
+    command
+        .args(["--exact", &test, "--nocapture"])
+        .env(FOLDER, folder)
+        .env("GLOO_SOCKET_IFNAME", "lo")
 }
 
 fn torchrun(folder: &Path, restarts: u32) {
-    let python = env::var_os("TYPETORCH_PYTHON").expect("TYPETORCH_PYTHON is unset: run `make test` once");
+    let python =
+        env::var_os("TYPETORCH_PYTHON").expect("TYPETORCH_PYTHON is unset: run `make test` once");
     let mut command = Command::new(python);
-    command.args(["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]);
+    command.args([
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "--local-addr=127.0.0.1",
+    ]);
     command.args([format!("--master-port={}", free_port()), format!("--max-restarts={restarts}")]);
     succeed(as_rank(command.arg("--no-python").arg(env::current_exe().unwrap()), folder));
 }
@@ -45,7 +55,12 @@ fn by_hand(folder: &Path) -> [Child; 2] {
     let port = free_port();
     ["0", "1"].map(|rank| {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.envs([("RANK", rank), ("WORLD_SIZE", " 2 "), ("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port)]);
+        command.envs([
+            ("RANK", rank),
+            ("WORLD_SIZE", " 2 "),
+            ("MASTER_ADDR", "127.0.0.1"),
+            ("MASTER_PORT", &port),
+        ]);
         as_rank(&mut command, folder).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
     })
 }
@@ -83,10 +98,16 @@ fn train(folder: &Path, mut before_step: impl FnMut(&World, usize)) {
     let mut parallel = DataParallel::new(model, cpus(2)).unwrap();
     for (step, &rows) in SIZES.iter().enumerate().skip(done) {
         before_step(&world, step);
-        parallel.step(&mut optimizer, &world.shard(&data(step, rows)).unwrap(), loss(Reduction::Mean)).unwrap();
-        world.save(&(parallel.model(), &optimizer), path(step + 1)).unwrap();
+        parallel
+            .step(&mut optimizer, &world.shard(&data(step, rows)).unwrap(), loss(Reduction::Mean))
+            .unwrap();
+        world.save(&(parallel.model_mut(), &mut optimizer), path(step + 1)).unwrap();
     }
-    fs::write(folder.join(format!("rank{}.json", world.rank())), serde_json::to_string(&bits(&weights(parallel.model()))).unwrap()).unwrap();
+    fs::write(
+        folder.join(format!("rank{}.json", world.rank())),
+        serde_json::to_string(&bits(&weights(parallel.model()))).unwrap(),
+    )
+    .unwrap();
 }
 
 fn bits(values: &[f64]) -> Vec<u64> {
@@ -94,7 +115,9 @@ fn bits(values: &[f64]) -> Vec<u64> {
 }
 
 fn trained(folder: &Path, rank: usize) -> Vec<f64> {
-    let bits: Vec<u64> = serde_json::from_slice(&fs::read(folder.join(format!("rank{rank}.json"))).unwrap()).unwrap();
+    let bits: Vec<u64> =
+        serde_json::from_slice(&fs::read(folder.join(format!("rank{rank}.json"))).unwrap())
+            .unwrap();
     bits.into_iter().map(f64::from_bits).collect()
 }
 
@@ -147,7 +170,10 @@ fn lose_a_rank(vanish: fn()) {
     }
     let before = weights(parallel.model());
     let error = parallel.step(&mut optimizer, &data(0, 4), loss(Reduction::Mean)).unwrap_err();
-    assert!(error.kind() == ErrorKind::Replica && error.to_string().contains("lost another rank"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::Replica && error.to_string().contains("lost another rank"),
+        "{error}"
+    );
     assert_eq!(weights(parallel.model()), before);
 }
 
@@ -164,9 +190,17 @@ fn a_silent_rank_is_an_error_after_the_timeout() {
 #[test]
 fn ranks_refuse_models_that_differ_and_name_the_first_difference() {
     in_two_ranks(|world, _| {
-        let model = |width| [2, width, width].map(|size| Parameter::new(Tensor::<AnyShape, f32, Cpu>::ones_sized([size], Cpu)));
+        let model = |width| {
+            [2, width, width]
+                .map(|size| Parameter::new(Tensor::<AnyShape, f32, Cpu>::ones_sized([size], Cpu)))
+        };
         let error = DataParallel::new(model(3 + world.rank()), cpus(1)).err().unwrap().to_string();
-        assert!(error.contains(r#"rank 0 has "1", trainable f32 [3], rank 1 has "1", trainable f32 [4]"#), "{error}");
+        assert!(
+            error.contains(
+                r#"rank 0 has "1", trainable f32 [3], rank 1 has "1", trainable f32 [4]"#
+            ),
+            "{error}"
+        );
 
         let mut parallel = DataParallel::new(net(0), cpus(1)).unwrap();
         parallel.model_mut().freeze(["first.bias", "second.bias"][world.rank()]).unwrap();
@@ -195,10 +229,11 @@ fn ranks_merge_statistics_and_unused_parameters_and_draw_their_own_masks() {
         let spare = || Parameter::new(Tensor::<(), f64, Cpu>::ones(Cpu));
         let model = || (BatchNorm2d::<2, Cpu, f64>::new(Cpu), spare(), spare());
         let mut parallel = DataParallel::new(model(), cpus(1)).unwrap();
-        let ran = parallel.backward(&world.shard(&images(7)).unwrap(), |_, (norm, second, _), x| {
-            let total = norm.forward(&x).sum();
-            Ok(Loss::sum(if world.rank() == 1 { total + second } else { total }))
-        });
+        let ran =
+            parallel.backward(&world.shard(&images(7)).unwrap(), |_, (norm, second, _), x| {
+                let total = norm.forward(&x).sum();
+                Ok(Loss::sum(if world.rank() == 1 { total + second } else { total }))
+            });
         ran.unwrap();
         let (alone, (norm, second, none)) = (model().0, parallel.model());
         drop(alone.forward(&images(7)));
@@ -209,7 +244,8 @@ fn ranks_merge_statistics_and_unused_parameters_and_draw_their_own_masks() {
         manual_seed(7);
         let x: Tensor<S2<1, 64>, f64, Cpu> = Tensor::rand(Cpu);
         let mut parallel = DataParallel::new(Dropout::new(0.5), cpus(1)).unwrap();
-        let inside = parallel.infer(&x, |_, dropout, x| Ok(dropout.forward(&x))).unwrap().sum().item();
+        let inside =
+            parallel.infer(&x, |_, dropout, x| Ok(dropout.forward(&x))).unwrap().sum().item();
         let outside = Tensor::<(), f64, Cpu>::rand(Cpu).item();
         let [insides, outsides] = world.sum([inside, outside]).unwrap();
         assert!(insides != 2.0 * inside && outsides == 2.0 * outside);

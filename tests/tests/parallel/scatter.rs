@@ -11,8 +11,12 @@ type Rows<const N: usize, D> = Tensor<S2<N, 2>, f32, D>;
 #[test]
 fn a_static_batch_splits_in_the_types_and_gathers_back() {
     let x: Rows<10, Cpu> = Tensor::randn(Cpu);
-    let shards: (Rows<4, Cpu>, Rows<3, CpuN<1>>, Rows<3, AnyDevice>) = x.scatter((Cpu, CpuN::<1>, AnyDevice::Cpu(2))).unwrap();
-    assert_eq!((shards.1.to_vec(), shards.2.device()), (x.to_vec()[8..14].to_vec(), AnyDevice::Cpu(2)));
+    let shards: (Rows<4, Cpu>, Rows<3, CpuN<1>>, Rows<3, AnyDevice>) =
+        x.scatter((Cpu, CpuN::<1>, AnyDevice::Cpu(2))).unwrap();
+    assert_eq!(
+        (shards.1.to_vec(), shards.2.device()),
+        (x.to_vec()[8..14].to_vec(), AnyDevice::Cpu(2))
+    );
     let whole: Rows<10, CpuN<3>> = shards.gather(CpuN::<3>).unwrap();
     assert_eq!(whole.to_vec(), x.to_vec());
 
@@ -20,7 +24,8 @@ fn a_static_batch_splits_in_the_types_and_gathers_back() {
     let shards: (Rows<1, Cpu>, Rows<0, Cpu>) = one.scatter((Cpu, Cpu)).unwrap();
     assert_eq!(shards.gather(Cpu).unwrap().to_vec(), one.to_vec());
     assert_eq!(x.scatter((CpuN::<1>,)).unwrap().gather(Cpu).unwrap().to_vec(), x.to_vec());
-    let eight: Rows<10, Cpu> = x.scatter((Cpu, Cpu, Cpu, Cpu, Cpu, Cpu, Cpu, Cpu)).unwrap().gather(Cpu).unwrap();
+    let eight: Rows<10, Cpu> =
+        x.scatter((Cpu, Cpu, Cpu, Cpu, Cpu, Cpu, Cpu, Cpu)).unwrap().gather(Cpu).unwrap();
     assert_eq!(eight.to_vec(), x.to_vec());
 }
 
@@ -31,9 +36,14 @@ fn a_struct_with_a_static_batch_splits_in_the_types() {
         by_column: Tensor<(Const<5>, B), f32, D>,
         table: Rows<5, D>,
     }
-    let pairs: Pairs<Const<5>, Cpu> = Pairs { by_column: Tensor::randn(Cpu), table: Tensor::randn(Cpu) };
-    let shards: (Pairs<Const<3>, Cpu>, Pairs<Const<2>, CpuN<1>>) = pairs.scatter((Cpu, CpuN::<1>)).unwrap();
-    assert_eq!((shards.1.by_column.shape(), shards.1.table.to_vec()), (vec![5, 2], pairs.table.to_vec()));
+    let pairs: Pairs<Const<5>, Cpu> =
+        Pairs { by_column: Tensor::randn(Cpu), table: Tensor::randn(Cpu) };
+    let shards: (Pairs<Const<3>, Cpu>, Pairs<Const<2>, CpuN<1>>) =
+        pairs.scatter((Cpu, CpuN::<1>)).unwrap();
+    assert_eq!(
+        (shards.1.by_column.shape(), shards.1.table.to_vec()),
+        (vec![5, 2], pairs.table.to_vec())
+    );
     let whole: Pairs<Const<5>, Cpu> = shards.gather(Cpu).unwrap();
     assert_eq!(whole.by_column.to_vec(), pairs.by_column.to_vec());
 
@@ -89,11 +99,20 @@ fn sample(rows: usize) -> Sample<Cpu> {
 fn nested_structs_and_per_row_lists_split_at_the_same_rows() {
     let shards = sample(5).scatter((Cpu, CpuN::<1>)).unwrap();
     let last = &shards.1;
-    assert_eq!((&last.names[..], Vec::<i64>::try_from(&last.labels).unwrap()), (&["3".into(), "4".into()][..], vec![3, 4]));
-    assert_eq!((last.layers[0].shape(), last.class_weights.numel(), last.classes.len()), (vec![2, 3], 5, 2));
+    assert_eq!(
+        (&last.names[..], Vec::<i64>::try_from(&last.labels).unwrap()),
+        (&["3".into(), "4".into()][..], vec![3, 4])
+    );
+    assert_eq!(
+        (last.layers[0].shape(), last.class_weights.numel(), last.classes.len()),
+        (vec![2, 3], 5, 2)
+    );
 
     let whole = shards.gather(Cpu).unwrap();
-    assert_eq!((&whole.names, &whole.labels, &whole.classes), (&sample(5).names, &sample(5).labels, &sample(5).classes));
+    assert_eq!(
+        (&whole.names, &whole.labels, &whole.classes),
+        (&sample(5).names, &sample(5).labels, &sample(5).classes)
+    );
     assert_eq!(whole.inner.unwrap().x.to_vec(), data(0, 5).x.to_vec());
 }
 
@@ -115,9 +134,15 @@ fn a_dynamic_field_must_say_whether_it_is_split() {
         labels: Labels,
     }
     let raw = Unsaid { data: data(0, 4), labels: sample(4).labels }.scatter(cpus(2)).err().unwrap();
-    let dynamic = Unsaid { data: data(0, 4), labels: data(0, 4).mask.erase() }.scatter(cpus(2)).err().unwrap();
+    let dynamic = Unsaid { data: data(0, 4), labels: data(0, 4).mask.erase() }
+        .scatter(cpus(2))
+        .err()
+        .unwrap();
     for error in [raw, dynamic] {
-        assert!(error.path() == Some("labels") && error.to_string().contains("#[typetorch(split)]"), "{error}");
+        assert!(
+            error.path() == Some("labels") && error.to_string().contains("#[typetorch(split)]"),
+            "{error}"
+        );
     }
 }
 
@@ -125,8 +150,18 @@ fn a_dynamic_field_must_say_whether_it_is_split() {
 fn a_batch_that_cannot_be_split_says_why() {
     let mut uneven = sample(5);
     uneven.names.pop();
-    assert_eq!(uneven.scatter(cpus(2)).err().unwrap().to_string(), "`names`: it has 4 rows, but `inner.x` has 5");
-    assert!(crate::model::net(0).scatter(cpus(2)).err().unwrap().to_string().contains("nothing in the value has rows"));
+    assert_eq!(
+        uneven.scatter(cpus(2)).err().unwrap().to_string(),
+        "`names`: it has 4 rows, but `inner.x` has 5"
+    );
+    assert!(
+        crate::model::net(0)
+            .scatter(cpus(2))
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("nothing in the value has rows")
+    );
     assert_eq!(data(0, 4).scatter(cpus(0)).err().unwrap().kind(), ErrorKind::Invalid);
 }
 

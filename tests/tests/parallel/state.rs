@@ -29,7 +29,10 @@ fn a_parameter_that_no_replica_used_is_untouched_and_one_that_any_used_is_update
         stepped.unwrap();
     }
     let [all, one, none] = parallel.model();
-    assert_eq!((all.grad().unwrap().to_vec(), one.grad().unwrap().to_vec()), (vec![2.0; 2], vec![1.0; 2]));
+    assert_eq!(
+        (all.grad().unwrap().to_vec(), one.grad().unwrap().to_vec()),
+        (vec![2.0; 2], vec![1.0; 2])
+    );
     assert!(one.to_vec()[0] < 1.0 && none.grad().is_none() && none.to_vec() == [1.0; 2]);
 }
 
@@ -59,7 +62,11 @@ fn running_statistics_from_every_replica_count_by_their_rows() {
 fn two_forwards_and_one_backward_work_with_running_statistics() {
     let mut parallel = DataParallel::new(BatchNorm2d::<2, Cpu, f64>::new(Cpu), cpus(2)).unwrap();
     for step in 1..=2 {
-        parallel.backward(&images(6), |_, norm, x| Ok(Loss::sum((norm.forward(&x) * norm.forward(&x)).sum()))).unwrap();
+        parallel
+            .backward(&images(6), |_, norm, x| {
+                Ok(Loss::sum((norm.forward(&x) * norm.forward(&x)).sum()))
+            })
+            .unwrap();
         assert_eq!(parallel.model().num_batches_tracked.item(), 2 * step);
     }
 }
@@ -75,7 +82,12 @@ fn constant_buffers_stay_exact_replaced_ones_merge_and_caches_are_left_alone() {
         cache: RefCell<Vec<Tensor<(), f64, D>>>,
     }
     let mask = [f64::NEG_INFINITY, 0.1, 1e300];
-    let model = Model { weight: ones(), mask: Tensor::from_array(mask, Cpu), level: RefCell::new(Tensor::zeros(Cpu)), cache: RefCell::default() };
+    let model = Model {
+        weight: ones(),
+        mask: Tensor::from_array(mask, Cpu),
+        level: RefCell::new(Tensor::zeros(Cpu)),
+        cache: RefCell::default(),
+    };
     let mut parallel = DataParallel::new(model, cpus(3)).unwrap();
     let batch = data(0, 7);
     let ran = parallel.backward(&batch, |_, model, shard| {
@@ -129,7 +141,11 @@ fn each_replica_keeps_its_thread_and_takes_a_share_of_the_cores() {
     let seen = Mutex::new(HashSet::new());
     for _ in 0..3 {
         let ran = parallel.infer(&data(0, 4), |device, _, shard| {
-            seen.lock().unwrap().insert((device.to_any(), std::thread::current().id(), tch::get_num_threads()));
+            seen.lock().unwrap().insert((
+                device.to_any(),
+                std::thread::current().id(),
+                tch::get_num_threads(),
+            ));
             Ok(shard.x)
         });
         drop(ran.unwrap());

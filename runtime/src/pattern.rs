@@ -83,7 +83,7 @@ impl fmt::Display for Pattern {
 }
 
 /// Whether `items` fit `pattern`, in which `star` stands for any run of them.
-fn wildcard<T: PartialEq>(
+fn wildcard<T: PartialEq + Copy>(
     mut pattern: impl Iterator<Item = T> + Clone,
     mut items: impl Iterator<Item = T> + Clone,
     star: T,
@@ -93,17 +93,13 @@ fn wildcard<T: PartialEq>(
     let mut latest = None;
     loop {
         let expected = pattern.next();
-        if expected.as_ref() == Some(&star) {
+        if expected == Some(star) {
             latest = Some((pattern.clone(), items.clone()));
             continue;
         }
         match (expected, items.next()) {
             (None, None) => return true,
-            (Some(expected), Some(item)) => {
-                if fits(expected, item) {
-                    continue;
-                }
-            }
+            (Some(expected), Some(item)) if fits(expected, item) => continue,
             _ => {}
         }
         let Some((after_star, rest)) = &mut latest else { return false };

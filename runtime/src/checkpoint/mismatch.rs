@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use super::keys::Rule;
 use super::refused;
 use crate::error::Error;
+use crate::inventory::Entry;
 use crate::pattern::printable;
 
 /// Longer prefixes than this many segments are not suggested.
@@ -28,9 +29,12 @@ impl Mismatch {
         self.missing.is_empty() && self.extra.is_empty() && self.unfit.is_empty()
     }
 
-    pub fn to_error(&self) -> Error {
+    pub fn to_error(&self, entries: &[Entry]) -> Error {
+        let transient = entries.iter().filter(|entry| entry.transient);
+        let transient: FxHashSet<_> = transient.map(|entry| &entry.path).collect();
         let missing = self.missing.iter().cloned();
         let extra = self.extra.iter().map(|(key, path)| match key == path {
+            _ if transient.contains(path) => format!("{key} (the model's is transient)"),
             true => key.clone(),
             false => format!("{key} (read as {path})"),
         });

@@ -70,7 +70,7 @@ pub(super) fn plan<'a>(files: &'a Files, entries: &'a [Entry], terms: &Terms) ->
 
     let allowed = terms.partial && mismatch.unfit.is_empty() && !reads.is_empty();
     if !(allowed || mismatch.is_empty()) {
-        return Err(mismatch.to_error());
+        return Err(mismatch.to_error(entries));
     }
     // A strict load that fits has shown that a rule without effect was not needed.
     if terms.partial {

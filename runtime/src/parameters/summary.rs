@@ -22,11 +22,13 @@ pub struct Summary {
     memory: Vec<(String, usize)>,
 }
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Row {
     path: Vec<String>,
     /// Shape, dtype, device and role.
     cells: [String; 4],
+    /// The path that a tie or a view leads to.
+    link: Vec<String>,
     elements: usize,
 }
 
@@ -44,7 +46,7 @@ impl Summary {
         let facts = entry.facts()?;
         let (kind, device) = (facts.kind()?, entry.device.to_string());
         let shared =
-            entry.tie.map(|to| ("tied to", to)).or(entry.view_of.map(|of| ("view of", of)));
+            entry.tie.map(|to| ("tied to ", to)).or(entry.view_of.map(|of| ("view of ", of)));
         let elements = if shared.is_some() { 0 } else { facts.elements as usize };
         let (role, total) = match (entry.parameter, facts.trainable, entry.transient) {
             (true, true, _) => ("trainable", &mut self.trainable),
@@ -58,15 +60,25 @@ impl Summary {
             Some((_, sum)) => *sum += bytes,
             None => self.memory.push((device.clone(), bytes)),
         }
-        let role = shared.map_or(role.into(), |(link, other)| {
-            format!("{link} {}", printable(&entries[other].path))
-        });
+        let segments = |entry: &Entry| entry.path.split('.').map(printable).collect();
+        let role = shared.map_or(role, |(relation, _)| relation).into();
         self.rows.push(Row {
-            path: entry.path.split('.').map(printable).collect(),
+            path: segments(entry),
+            link: shared.map_or(Vec::new(), |(_, other)| segments(&entries[other])),
             cells: [format!("{:?}", facts.sizes()), dtype::name(kind), device, role],
             elements,
         });
         Ok(())
+    }
+}
+
+impl Row {
+    /// Changes a segment of the path, and of a link that stays within the same layer.
+    fn rename(&mut self, position: usize, segment: &str) {
+        if self.link.get(position) == self.path.get(position) {
+            self.link[position] = segment.into();
+        }
+        self.path[position] = segment.into();
     }
 }
 
@@ -79,9 +91,9 @@ fn fold(rows: Vec<Row>, position: usize) -> Vec<Row> {
             folded.push((row, Vec::new()));
             continue;
         };
-        let mut rest = row.path.clone();
-        rest[position].clear();
-        let place = *places.entry((rest, row.cells.clone())).or_insert(folded.len());
+        let mut rest = Row { elements: 0, ..row.clone() };
+        rest.rename(position, "");
+        let place = *places.entry(rest).or_insert(folded.len());
         match folded.get_mut(place) {
             Some((first, numbers)) => {
                 first.elements += row.elements;
@@ -92,7 +104,7 @@ fn fold(rows: Vec<Row>, position: usize) -> Vec<Row> {
     }
     let name = |(mut row, numbers): (Row, Vec<usize>)| {
         if numbers.len() > 1 {
-            row.path[position] = format!("{{{}}}", series(&numbers));
+            row.rename(position, &format!("{{{}}}", series(&numbers)));
         }
         row
     };
@@ -137,8 +149,9 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines =
             vec![["path", "shape", "dtype", "device", "elements", "role"].map(String::from)];
-        for Row { path, cells, elements } in &self.rows {
+        for Row { path, cells, link, elements } in &self.rows {
             let [shape, dtype, device, role] = cells.clone();
+            let role = role + &link.join(".");
             lines.push([path.join("."), shape, dtype, device, grouped(*elements), role]);
         }
         let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();

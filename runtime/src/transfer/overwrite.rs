@@ -47,8 +47,7 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
             fills.sort_unstable_by_key(|fill| fill.to.as_ptr());
             host::fill(&mut fills, cast)?;
         } else {
-            let upload =
-                |write: &&Overwrite<'_>| -> Result<_> { Ok(inspect(write.tensor)?.flat()?) };
+            let upload = |write: &&Overwrite<'_>| inspect(write.tensor)?.flat();
             let vectors = lane.iter().map(upload).collect::<Result<Vec<_>>>()?;
             let uploads = vectors.into_iter().zip(&lane);
             let uploads = uploads

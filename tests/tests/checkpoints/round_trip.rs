@@ -73,6 +73,8 @@ fn transient_fields_are_neither_saved_nor_loaded() {
     assert_eq!(keys(&path), ["scale"]);
     model.load(path).unwrap();
     assert_eq!([values(&model.scale), values(&model.cache.borrow()[0])], [[1.0], [2.0]]);
+    let foreign = folder.save(&named(&[("cache.0", &[1.0])]));
+    says(refusal(&mut model, foreign), "cache.0 (the model's is transient)");
 }
 
 #[test]

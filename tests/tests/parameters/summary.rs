@@ -41,6 +41,16 @@ fn alternating_layers_fit_on_a_screen() {
 }
 
 #[test]
+fn ties_within_layers_and_across_them_fold() {
+    let shared = raw(&[0.0], true);
+    let layer = |own: tch::Tensor| (own.shallow_clone(), own, shared.shallow_clone());
+    let layers: Vec<_> = (0..48).map(|_| layer(raw(&[0.0], true))).collect();
+    let table = layers.summary().to_string();
+    assert!(table.contains("tied to {0..=47}.0\n") && table.contains("tied to 0.2\n"), "{table}");
+    assert_eq!(table.lines().count(), 7);
+}
+
+#[test]
 fn views_are_marked_and_keys_stay_on_their_line() {
     let weight = raw(&[1.0, 2.0], true);
     let model = BTreeMap::from([("a\n\u{1b}b".to_owned(), (weight.narrow(0, 0, 1), weight))]);

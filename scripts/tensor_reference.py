@@ -86,7 +86,7 @@ def numbers() -> Iterator[Case]:
         yield f"{dtype} compare {number}", partial(compare, x, number)
         yield f"{dtype} pow {number}", partial(torch.pow, x, number)
         yield f"{dtype} clamp {number}", partial(torch.clamp, x, number, number + number)
-        yield f"{dtype} where {number}", partial(torch.where, sample([3], "bool"), x, number)
+        yield f"{dtype} where {number}", partial(x.where, sample([3], "bool"), number)
 
 
 def functions() -> Iterator[Case]:

@@ -6,9 +6,8 @@
 
 use std::io::{Write, stdout};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
-use clap::builder::NonEmptyStringValueParser;
 use typetorch::prelude::*;
 use typetorch_examples::gpt2::Pretrained;
 
@@ -16,7 +15,7 @@ use typetorch_examples::gpt2::Pretrained;
 #[derive(Parser)]
 struct Arguments {
     /// The text to continue
-    #[arg(long, allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, allow_hyphen_values = true, value_parser = some_text)]
     prompt: String,
 
     /// How many tokens to add, unless the model ends the text sooner
@@ -30,6 +29,11 @@ struct Arguments {
     /// cpu, cpu:N, cuda:N or mps [default: a GPU if there is one]
     #[arg(long)]
     device: Option<AnyDevice>,
+}
+
+fn some_text(text: &str) -> Result<String> {
+    ensure!(!text.is_empty(), "the prompt is empty: give some text to continue");
+    Ok(text.into())
 }
 
 fn main() -> Result<()> {

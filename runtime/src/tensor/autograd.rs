@@ -49,15 +49,6 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         if kept.or_panic() { Some(self.unary("grad", tch::Tensor::f_grad)) } else { None }
     }
 
-    /// Sets this leaf's gradient to zeros, if it has one.
-    #[track_caller]
-    pub fn zero_grad(&self) {
-        if let Some(gradient) = self.grad() {
-            let op = || Ok(gradient.as_tch().f_detach()?.f_zero_().map(drop)?);
-            run("zero_grad", &[&self.handle], op).or_panic();
-        }
-    }
-
     /// Adds the gradient of this scalar to every leaf that it was computed from.
     #[track_caller]
     pub fn backward(&self)

@@ -36,6 +36,27 @@ fn join<S: Shape, T: DType, D: Device>(
     })
 }
 
+/// Joins two tensors along `position`, if `check` agrees. `R` is the second one's shape.
+#[inline]
+fn cat_pair<R: Shape, S: Shape, T: DType, D: Device>(
+    parts: [&Handle; 2],
+    position: i64,
+    check: impl FnOnce() -> Result<()>,
+) -> Result<Tensor<S, T, D>> {
+    apply("cat", &parts, || {
+        // libtorch passes over an empty vector, which would leave the result the other's rank.
+        if S::AXES.is_some()
+            && R::AXES.is_none()
+            && let Some(error) = mismatch(&parts, Some(position))
+        {
+            return Err(error);
+        }
+        check()?;
+        let joined = tch::Tensor::f_cat(&parts.map(|part| &part.tch), position);
+        joined.map_err(|error| mismatch(&parts, Some(position)).unwrap_or(error.into()))
+    })
+}
+
 #[cold]
 fn mismatch(parts: &[&Handle], along: Option<i64>) -> Option<Error> {
     let others = |part: &Handle| {
@@ -75,8 +96,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         T: Promote<U, AnyShape, AnyShape>,
         D: SameDevice<E>,
     {
-        let parts = [&self.handle, &other.handle];
-        join("cat", &parts, Some(K), |parts| tch::Tensor::f_cat(parts, K)).or_panic()
+        cat_pair::<R, _, _, _>([&self.handle, &other.handle], K, || Ok(())).or_panic()
     }
 
     /// As [`cat`](Self::cat), for any lengths: [`total!`](crate::total!) names their sum.
@@ -101,15 +121,13 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         T: Promote<U, AnyShape, AnyShape>,
         D: SameDevice<E>,
     {
-        let parts = [&self.handle, &other.handle];
-        apply("cat", &parts, || {
+        cat_pair::<R, _, _, _>([&self.handle, &other.handle], K, || {
             let (a, b) = (self.handle.length(K)?, other.handle.length(K)?);
             if a + b != N as i64 {
                 let sum = format!("{a} + {b} is {}, not {N}", a + b);
                 return Err(shape_error(format!("cannot concatenate: {sum}")));
             }
-            let joined = tch::Tensor::f_cat(&[self.as_tch(), other.as_tch()], K);
-            joined.map_err(|error| mismatch(&parts, Some(K)).unwrap_or(error.into()))
+            Ok(())
         })
         .or_panic()
     }

@@ -36,7 +36,7 @@ fn gradient_descent_by_hand_finds_a_minimum() {
     let mut point = Parameter::new(target.zeros_like());
     let tied = point.tied();
     for _ in 0..40 {
-        point.zero_grad();
+        point.clear_gradients();
         point.mse_loss(&target).backward();
         point -= point.grad().unwrap() * 0.5;
     }
@@ -55,10 +55,12 @@ fn a_clone_has_its_own_elements_and_passes_gradients_back() {
 
 #[test]
 fn detach_and_no_grad_stop_recording() {
-    let x = Tensor::from_array(2.0, HERE).with_grad();
+    let mut x = Tensor::from_array(2.0, HERE).with_grad();
     assert!(!x.detach().requires_grad() && !no_grad(|| x.exp()).requires_grad());
     (x.detach() * &x).backward();
     assert_eq!(x.grad().unwrap().item(), 2.0);
+    x.clear_gradients();
+    assert!(x.grad().is_none());
     let error = no_grad(|| x.exp()).try_backward().unwrap_err();
     assert!(error.to_string().contains("inside `no_grad`"), "{error}");
 }

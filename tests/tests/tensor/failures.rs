@@ -43,6 +43,10 @@ fn shape_mistakes_read_as_they_do_at_compile_time() {
             reason(|| x.cat(&any(&[2, 4]), At::<0>)),
             "cannot concatenate: the other axes are `[3]` and `[4]`",
         ),
+        (
+            reason(|| Tensor::<S1<0>, f32, _>::zeros(Cpu).cat(&x, At::<0>)),
+            "cannot concatenate: the other axes are `[]` and `[3]`",
+        ),
         (reason(|| x.cat_to(&x, Last, total!(7))), "cannot concatenate: 3 + 3 is 6, not 7"),
         (reason(|| x.select(Last, at!(3))), "index 3 is out of range for an axis of length 3"),
         (reason(|| x.select(At::<2>, 0)), "shape `[2, 3]` has no axis at position 2"),

@@ -73,6 +73,8 @@ fn main() {
     compare("reshape", || x.reshape(to![2, 8]), || a.reshape([2, 8]));
     compare("reshape, with a batch", || batch.reshape(to![Batch, 2, 2]), || a.reshape([-1, 2, 2]));
     compare("reshape, dynamic", || any_x.reshape(to![Dyn, 8]), || a.reshape([-1, 8]));
+    let loose = batch.relabel::<shape![Batch, Dyn]>();
+    compare("reshape, 2 run-time", || loose.reshape(to![Batch, Dyn, 2]), || a.reshape([4, -1, 2]));
     compare("cat", || x.cat(&y, Last), || tch::Tensor::cat(&[a, b], -1));
     compare(
         "embedding",

@@ -81,31 +81,8 @@ pub const fn reshape<T>(from: Option<&[AxisSpec]>, to: Option<&[AxisSpec]>) -> P
     PhantomData
 }
 
-/// The sizes to give libtorch for a reshape that the types alone prove right, with -1 for the one
-/// run-time axis, if there is one. Such a reshape need not look at the tensor.
-pub(crate) const fn settled_sizes(
-    from: Option<&[AxisSpec]>,
-    to: Option<&[AxisSpec]>,
-) -> Option<[i64; 6]> {
-    let (Some(from), Some(to)) = (from, to) else { return None };
-    let have = fixed_elements(from);
-    if have == 0 || have != fixed_elements(to) || has_free_axis(from, to) || has_free_axis(to, from)
-    {
-        return None;
-    }
-    let (mut sizes, mut inferred, mut i) = ([-1; 6], 0, 0);
-    while i < to.len() {
-        match to[i].size {
-            Some(size) => sizes[i] = size as i64,
-            None => inferred += 1,
-        }
-        i += 1;
-    }
-    if inferred <= 1 { Some(sizes) } else { None }
-}
-
 /// The product of the lengths that are in the type.
-const fn fixed_elements(axes: &[AxisSpec]) -> i128 {
+pub(super) const fn fixed_elements(axes: &[AxisSpec]) -> i128 {
     match axes {
         [] => 1,
         [AxisSpec { size: Some(size), .. }, rest @ ..] => *size as i128 * fixed_elements(rest),
@@ -114,7 +91,7 @@ const fn fixed_elements(axes: &[AxisSpec]) -> i128 {
 }
 
 /// Whether `axes` has a run-time axis that `other` does not have as often under the same name.
-const fn has_free_axis(axes: &[AxisSpec], other: &[AxisSpec]) -> bool {
+pub(super) const fn has_free_axis(axes: &[AxisSpec], other: &[AxisSpec]) -> bool {
     let mut i = 0;
     while i < axes.len() {
         match axes[i] {
@@ -137,7 +114,7 @@ const fn count(axes: &[AxisSpec], name: &str) -> usize {
     }
 }
 
-const fn equal(a: &[u8], b: &[u8]) -> bool {
+pub(super) const fn equal(a: &[u8], b: &[u8]) -> bool {
     let mut i = 0;
     while i < a.len() && i < b.len() && a[i] == b[i] {
         i += 1;

@@ -6,6 +6,7 @@ mod dim;
 pub(crate) mod length;
 pub(crate) mod locate;
 pub(crate) mod matmul;
+pub(crate) mod plan;
 pub(crate) mod same;
 mod spec;
 pub(crate) mod table;

@@ -9,61 +9,54 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::shape::check::{self, Reshaped};
-use crate::shape::length::saturate;
+use crate::shape::plan::{Origin, Plan};
 use crate::shape::{self, AxisSpec, Dyn, Shape};
 use crate::sys::inspect::{Dims, inspect};
 
-/// Marks a length that is still to be found.
-const UNKNOWN: i64 = -1;
-
 /// How many elements a tensor with these `sizes` has.
+#[inline]
 pub(super) fn elements(sizes: &[i64]) -> i64 {
     sizes.iter().fold(1, |product, &size| product.saturating_mul(size))
 }
 
-/// The lengths of the axes `to`, for the elements of a tensor with the axes `from` and `sizes`.
-///
-/// A named run-time axis keeps the length that it has in `from`. Of the other run-time axes, the
-/// last takes what fits, and those before it take the lengths of `from`'s others, in order.
-pub(super) fn infer_sizes(
-    from: Option<&[AxisSpec]>,
-    sizes: &[i64],
-    to: Option<&[AxisSpec]>,
-) -> Result<Dims> {
-    let Some(to) = to else { return Ok(sizes.into()) };
-    let mut spare: smallvec::SmallVec<[_; 6]> = (from.unwrap_or_default().iter().zip(sizes))
-        .filter(|(axis, _)| axis.size.is_none())
-        .map(|(axis, &size)| (axis.name, size))
-        .collect();
-    let mut found: Dims = (to.iter())
-        .map(|axis| {
-            axis.size.map(saturate).unwrap_or_else(|| {
-                let same = spare.iter().position(|&(name, _)| name.is_some() && name == axis.name);
-                same.map_or(UNKNOWN, |position| spare.remove(position).1)
-            })
-        })
-        .collect();
+/// The plan for reshaping `S` into `R`, unless `R` is `AnyShape`.
+const fn plan<S: Shape, R: Shape>() -> Option<Plan> {
+    match R::AXES {
+        Some(to) => Some(Plan::new(S::AXES, to)),
+        None => None,
+    }
+}
 
-    let mut spare = spare.into_iter().map(|(_, size)| size);
-    let count = elements(sizes);
-    while let Some(position) = found.iter().position(|&size| size == UNKNOWN) {
-        let others = found.iter().filter(|&&size| size != UNKNOWN);
-        let known = others.fold(1_i64, |product, &size| product.saturating_mul(size));
-        let is_last = !found[position + 1..].contains(&UNKNOWN);
-        found[position] = match spare.next() {
-            _ if is_last && known != 0 && count % known == 0 => count / known,
-            _ if is_last && known != 0 => {
-                return Err(refuse(sizes, to, format!("{count} is not a multiple of {known}")));
+/// The lengths of `R`'s axes, for the elements of a tensor with the shape `S` and these `sizes`.
+#[inline]
+pub(super) fn infer_sizes<S: Shape, R: Shape>(sizes: &[i64]) -> Result<Dims> {
+    let (Some(plan), Some(to)) = (&const { plan::<S, R>() }, R::AXES) else {
+        return Ok(sizes.into());
+    };
+    let (mut found, mut open) = ([1; 6], None);
+    for (position, &origin) in plan.origins().iter().enumerate() {
+        match origin {
+            Origin::Fixed(size) => found[position] = size,
+            Origin::Kept(old) => found[position] = sizes[old],
+            Origin::Fits(spare) => open = Some((position, spare)),
+            Origin::Unknown => {
+                return Err(refuse(sizes, to, "give the lengths of its run-time axes".into()));
             }
-            Some(size) => size,
-            None if is_last => 0,
-            None => return Err(refuse(sizes, to, "give the lengths of its run-time axes".into())),
-        };
+        }
     }
-    match elements(&found) {
-        wanted if wanted == count => Ok(found),
-        wanted => Err(refuse(sizes, to, format!("{count} != {wanted}"))),
+    let (count, mut wanted) = (elements(sizes), elements(&found));
+    match open {
+        Some((position, spare)) if wanted == 0 => found[position] = spare.map_or(0, |i| sizes[i]),
+        Some((position, _)) if count % wanted == 0 => {
+            (found[position], wanted) = (count / wanted, count);
+        }
+        Some(_) => return Err(refuse(sizes, to, format!("{count} is not a multiple of {wanted}"))),
+        None => {}
     }
+    if wanted != count {
+        return Err(refuse(sizes, to, format!("{count} != {wanted}")));
+    }
+    Ok(Dims::from_buf_and_len(found, to.len()))
 }
 
 #[cold]
@@ -103,10 +96,13 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     pub fn try_reshape<R: Shape>(&self) -> Result<Tensor<R, T, D>> {
         let x = self.as_tch();
         apply("reshape", &[&self.handle], || {
-            if let Some(sizes) = const { check::settled_sizes(S::AXES, R::AXES) } {
-                return Ok(x.f_reshape(&sizes[..R::AXES.map_or(0, <[_]>::len)])?);
+            // If libtorch refuses the settled sizes, the longer way says why.
+            if let Some(sizes) = const { plan::<S, R>() }.as_ref().and_then(Plan::settled)
+                && let Ok(reshaped) = x.f_reshape(sizes)
+            {
+                return Ok(reshaped);
             }
-            let sizes = infer_sizes(S::AXES, inspect(x)?.sizes(), R::AXES)?;
+            let sizes = infer_sizes::<S, R>(inspect(x)?.sizes())?;
             Ok(x.f_reshape(&sizes[..])?)
         })
     }

@@ -1,3 +1,5 @@
 //! Helpers that the benchmarks share.
 
+pub mod peer;
 pub mod shapes;
+pub mod timing;

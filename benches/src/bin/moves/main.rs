@@ -1,0 +1,170 @@
+//! Copies, casts and replicas, against plain tch, PyTorch and the hardware's limit.
+//!
+//! The one argument, if given, is the seed of the drawn model. The medians are also written to
+//! `moves.json` beside the program, for `scripts/chart`.
+
+mod scaling;
+mod work;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{env, fs, path::Path};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use typetorch::prelude::*;
+use typetorch_benches::peer::{Peer, python};
+use typetorch_benches::shapes::{self, Model};
+use typetorch_benches::timing::{Millis, race, report, timed, timed_each};
+
+use crate::work::{Source, Work};
+
+/// The work to time on one model, each with its target against the faster of tch and PyTorch.
+type Plan = Vec<(Work, Option<f64>)>;
+
+fn main() -> Result<()> {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
+    let seed = env::args().nth(1).map_or(Ok(now), |seed| seed.parse())?;
+    let [copy, cast, replicate, upload, download, round_trip, load] = Work::ALL;
+    let within_a_tenth = Some(1.0 / 1.1);
+    let untargeted = || vec![(copy, None), (cast, None), (upload, None), (download, None)];
+    let (three, two) = (Some(3.0), Some(2.0));
+    let models: [(&str, _, Plan); 8] = [
+        (
+            "GPT-2",
+            shapes::large(),
+            vec![
+                (copy, three),
+                (cast, three),
+                (replicate, three),
+                (upload, Some(2.5)),
+                (download, three),
+                (load, two),
+            ],
+        ),
+        ("ResNet-18", shapes::resnet18(), untargeted()),
+        (
+            "2,000 small tensors",
+            shapes::small(),
+            vec![(copy, two), (cast, two), (round_trip, Some(8.0))],
+        ),
+        (
+            "one tiny layer",
+            vec![vec![8, 8], vec![8]],
+            vec![(copy, within_a_tenth), (cast, within_a_tenth), (upload, within_a_tenth)],
+        ),
+        (
+            "one small batch",
+            vec![vec![32, 784]],
+            vec![(copy, within_a_tenth), (cast, within_a_tenth), (upload, within_a_tenth)],
+        ),
+        (
+            "one image batch",
+            vec![vec![32, 3, 224, 224]],
+            vec![(copy, within_a_tenth), (cast, within_a_tenth), (upload, within_a_tenth)],
+        ),
+        ("one 1 GiB tensor", vec![vec![1 << 28]], untargeted()),
+        (&format!("drawn from seed {seed}"), shapes::drawn(seed), untargeted()),
+    ];
+    println!("Moves, on {} threads", tch::get_num_threads());
+    if !tch::Cuda::is_available() {
+        println!("skipped on CUDA: no GPU is present");
+    }
+    let mut rows = Vec::new();
+    for (name, shapes, plan) in models {
+        let folder = tempfile::tempdir()?;
+        let (model, file) = (shapes::model(&shapes), folder.path().join("model.safetensors"));
+        model.save(&file)?;
+        let peer = || python(include_str!("../../../peers/moves.py"));
+        let peers = [
+            Peer::start(peer()?.arg(&file))?,
+            Peer::start(peer()?.arg(&file).env("THP_MEM_ALLOC_ENABLE", "1"))?,
+        ];
+        for (work, target) in plan.into_iter().filter(|(work, _)| work.is_possible()) {
+            let medians =
+                compare(&format!("{}, {name}", work.name), work, target, &model, &file, &peers)?;
+            rows.push(json!({ "work": work.name, "model": name, "milliseconds": medians }));
+        }
+    }
+    fs::write(env::current_exe()?.with_extension("json"), serde_json::to_string_pretty(&rows)?)?;
+    scaling::run()
+}
+
+const CONTENDERS: [&str; 5] = ["typetorch", "tch", "PyTorch", "PyTorch at its best", "the limit"];
+
+fn compare(
+    title: &str,
+    work: Work,
+    target: Option<f64>,
+    model: &Model<Cpu>,
+    file: &Path,
+    peers: &[Peer; 2],
+) -> Result<serde_json::Value> {
+    let source = Source::new(work, model, file)?;
+    let bytes = 4 * model.parameter_count();
+    let calls = if bytes < 1 << 20 { 500 } else { 1 };
+    let ask = |peer: &Peer, question: &str, calls| {
+        peer.ask::<f64>(&format!("{question} {} {calls}", work.request()))
+    };
+    let [plain, tuned] = peers;
+    let mut limit = work.limit(bytes);
+    let time = |work: &mut dyn FnMut() -> Result<Box<dyn std::any::Any>>| match calls {
+        1 => timed(work),
+        _ => timed_each(calls, work),
+    };
+    let times = race(
+        if bytes < 100 << 20 { 10 } else { 2 },
+        [
+            &mut || time(&mut || Ok(Box::new(source.ours()?))),
+            &mut || time(&mut || Ok(Box::new(source.plain_tch()?))),
+            &mut || ask(plain, "time", calls),
+            &mut || ask(tuned, "time", calls),
+            &mut || time(&mut || Ok(Box::new(limit()))),
+        ],
+    )?;
+
+    let (ours, our_peak) = peak(|| source.ours())?;
+    let (theirs, their_peak) = peak(|| source.plain_tch())?;
+    let sums = [
+        checksum(ours[ours.len() - 1].iter().map(|parameter| parameter.as_tch())),
+        checksum(theirs[theirs.len() - 1].iter()),
+        ask(plain, "checksum", 1)?,
+        ask(tuned, "checksum", 1)?,
+    ];
+    ensure!(sums.iter().all(|&sum| sum == sums[0]), "{title}: the results differ: {sums:?}");
+    let peaks = [our_peak, their_peak, ask(plain, "peak", 1)?, ask(tuned, "peak", 1)?];
+
+    println!("\n{title} ({} tensors, {:.1} MiB)", model.len(), bytes as f64 / 1048576.0);
+    for ((name, theirs), index) in CONTENDERS.into_iter().zip(times).zip(0..) {
+        let peak =
+            peaks.get(index).map_or(String::new(), |peak| format!(", host peak {peak:.0} MiB"));
+        let (median, spread, first) =
+            (Millis(theirs.median), theirs.spread * 100.0, Millis(theirs.first));
+        println!(
+            "  {name:<20} {median:>9} ±{spread:<2.0}% {:>6.2}x, first call {first:>9}{peak}",
+            theirs.median / times[0].median
+        );
+    }
+    let faster = if times[1].median < times[2].median { 1 } else { 2 };
+    report("the faster peer as it comes", times[0], (CONTENDERS[faster], times[faster]), target);
+    Ok(CONTENDERS.into_iter().zip(times).map(|(name, times)| (name, times.median)).collect())
+}
+
+/// The sum of the results' bits, sixteen at a time.
+fn checksum<'a>(tensors: impl Iterator<Item = &'a tch::Tensor>) -> f64 {
+    let sum = |tensor: &tch::Tensor| {
+        tensor.detach().view(-1).view_dtype(tch::Kind::Int16).sum(None).int64_value(&[])
+    };
+    tensors.map(sum).sum::<i64>() as f64
+}
+
+/// The result of `work`, and the most MiB that it added to this process.
+fn peak<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let status = |field: &str| -> Result<f64> {
+        let status = fs::read_to_string("/proc/self/status")?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap_or_default();
+        Ok(line.trim_end_matches("kB").trim().parse()?)
+    };
+    fs::write("/proc/self/clear_refs", "5")?;
+    let before = status("VmRSS:")?;
+    Ok((work()?, (status("VmHWM:")? - before) / 1024.0))
+}

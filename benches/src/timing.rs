@@ -1,0 +1,81 @@
+//! Timing contenders in turns, so that a drift of the machine falls on all of them alike.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use anyhow::Result;
+
+/// How often the contenders take turns.
+const ROUNDS: usize = 5;
+
+/// Does the work once, and returns its milliseconds.
+pub type Contender<'a> = &'a mut dyn FnMut() -> Result<f64>;
+
+/// The milliseconds that `work` takes. Dropping its result is left out.
+pub fn timed<T, E: Into<anyhow::Error>>(work: impl FnOnce() -> Result<T, E>) -> Result<f64> {
+    let start = Instant::now();
+    let _result = black_box(work().map_err(Into::into)?);
+    Ok(start.elapsed().as_secs_f64() * 1e3)
+}
+
+/// The mean milliseconds of `calls` calls of work too short to time alone, with their drops.
+pub fn timed_each<T>(calls: usize, mut work: impl FnMut() -> T) -> Result<f64> {
+    let all = timed(|| anyhow::Ok((0..calls).for_each(|_| drop(black_box(work())))))?;
+    Ok(all / calls as f64)
+}
+
+/// One contender's milliseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Times {
+    /// The very first call, which the others leave out.
+    pub first: f64,
+    /// The median of the later calls.
+    pub median: f64,
+    /// Half the distance between their quartiles, as a share of the median.
+    pub spread: f64,
+}
+
+/// Times each contender, which runs `runs` times in each of its turns.
+pub fn race<const N: usize>(runs: usize, mut contenders: [Contender<'_>; N]) -> Result<[Times; N]> {
+    let mut times = [const { Vec::new() }; N];
+    for _ in 0..ROUNDS {
+        for (work, times) in contenders.iter_mut().zip(&mut times) {
+            // The last contender's threads spin for a while.
+            thread::sleep(Duration::from_millis(50));
+            for _ in 0..runs + usize::from(times.is_empty()) {
+                times.push(work()?);
+            }
+        }
+    }
+    Ok(times.map(|mut times| {
+        let first = times.remove(0);
+        times.sort_by(f64::total_cmp);
+        let [low, median, high] = [1, 2, 3].map(|quarters| times[times.len() * quarters / 4]);
+        Times { first, median, spread: (high - low) / 2.0 / median }
+    }))
+}
+
+/// Milliseconds, printed to three figures in a unit that suits them.
+pub struct Millis(pub f64);
+
+impl fmt::Display for Millis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (value, unit) = if self.0 < 0.1 { (self.0 * 1e3, "µs") } else { (self.0, "ms") };
+        let decimals = if value < 10.0 { 2 } else { usize::from(value < 100.0) };
+        f.pad(&format!("{value:.decimals$} {unit}"))
+    }
+}
+
+/// Prints how many times faster than `peer` we are, beside the target if there is one.
+pub fn report(work: &str, ours: Times, (peer, theirs): (&str, Times), target: Option<f64>) {
+    let ratio = theirs.median / ours.median;
+    let verdict = match target {
+        Some(target) if ratio < target => format!("  UNDER the target of {target:.2}x"),
+        Some(target) => format!("  target {target:.2}x"),
+        None => String::new(),
+    };
+    let [ours, theirs] = [ours, theirs]
+        .map(|times| format!("{:>9} ±{:<2.0}%", Millis(times.median), times.spread * 100.0));
+    println!("  {work:<36} {ours} against {theirs} {ratio:>6.2}x {peer}{verdict}");
+}

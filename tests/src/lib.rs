@@ -1,6 +1,7 @@
 //! Helpers that the integration tests share.
 
 pub mod commands;
+mod manual;
 
 use std::io::Write;
 use std::sync::Once;

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 FOLDER = Path(sys.argv[1])
+torch.set_num_threads(1)
 
 
 def write(name, tensors):

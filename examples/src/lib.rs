@@ -3,3 +3,4 @@
 pub mod gpt2;
 #[cfg(feature = "hub")]
 pub mod hub;
+pub mod resnet;

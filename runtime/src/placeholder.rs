@@ -67,15 +67,15 @@ impl Placeholders {
             self.arenas[self.arenas.len() - 1].tensor(self.free.start, kind, form, false)?;
         self.free.start =
             (self.free.start + bytes).next_multiple_of(HOST_ALIGNMENT).min(self.free.end);
-        // A handle of its own outlasts any change of shape through the caller's.
-        self.tensors.push(tensor.f_detach()?);
+        // Keeping it alive keeps its pages, which show whether it was touched.
+        self.tensors.push(tensor.shallow_clone());
         Ok(tensor)
     }
 
     /// True if it is certain that nothing has read or written any of them.
     pub fn untouched(&self) -> Result<bool> {
         for tensor in &self.tensors {
-            if !pages::untouched(inspect(tensor)?.host_bytes()?) {
+            if !inspect(tensor)?.host_bytes().is_ok_and(pages::untouched) {
                 return Ok(false);
             }
         }

@@ -18,6 +18,7 @@ use std::{fmt::Display, io, path::Path};
 
 pub use options::{Checkpoint, LeftOut};
 use rustc_hash::FxHashMap;
+use tch::Kind;
 pub(crate) use write::save;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -46,18 +47,20 @@ fn prefixed(context: impl Display, error: Error) -> Error {
 struct Slot<'m> {
     entry: &'m Entry,
     facts: Facts<'m>,
+    kind: Kind,
     /// The first slot with the very same elements, which may be this one.
     first: usize,
     /// A stored view, which is not saved, and which a file need not hold.
     follows: bool,
+    /// Another slot is on its storage.
+    shared: bool,
 }
 
 /// The slots of a model, and the position of each path among them.
 fn slots(entries: &[Entry]) -> Result<(Vec<Slot<'_>>, FxHashMap<&str, usize>)> {
     let mut slots = Vec::<Slot<'_>>::with_capacity(entries.len());
     let mut by_path = FxHashMap::with_capacity_and_hasher(entries.len(), Default::default());
-    let mut by_start = FxHashMap::<_, smallvec::SmallVec<[usize; 1]>>::default();
-    by_start.reserve(entries.len());
+    let mut by_storage = FxHashMap::with_capacity_and_hasher(entries.len(), Default::default());
     for entry in entries.iter().filter(|entry| !entry.transient) {
         let fail = |message: &str| Err(Error::new(ErrorKind::Invalid, message).at(&entry.path));
         let facts = entry.facts()?;
@@ -70,17 +73,17 @@ fn slots(entries: &[Entry]) -> Result<(Vec<Slot<'_>>, FxHashMap<&str, usize>)> {
             return fail("two tensors have this path: rename a field or a map's key");
         }
         let follows = entry.view_of.is_some_and(|base| !entries[base].transient);
-        let alike = by_start.entry((facts.storage, facts.offset, follows)).or_default();
-        let same = |&other: &usize| {
-            let other = &slots[other].facts;
-            (other.sizes(), other.strides(), other.kind())
-                == (facts.sizes(), facts.strides(), facts.kind())
-        };
-        let first = alike.iter().copied().find(same).unwrap_or_else(|| {
-            alike.push(slots.len());
-            slots.len()
-        });
-        slots.push(Slot { entry, facts, first, follows });
+        let (index, kind) = (slots.len(), facts.kind().map_err(|error| error.at(&entry.path))?);
+        slots.push(Slot { entry, facts, kind, first: index, follows, shared: false });
+        if let Some(other) = by_storage.insert(facts.storage, index) {
+            (slots[other].shared, slots[index].shared) = (true, true);
+        }
+    }
+    let mut firsts = FxHashMap::default();
+    for (index, slot) in slots.iter_mut().enumerate().filter(|(_, slot)| slot.shared) {
+        let Slot { facts, kind, follows, .. } = *slot;
+        let form = (facts.offset, facts.sizes().to_vec(), facts.strides().to_vec(), kind);
+        slot.first = *firsts.entry((facts.storage, form, follows)).or_insert(index);
     }
     Ok((slots, by_path))
 }

@@ -164,14 +164,7 @@ impl<'a> Checkpoint<'a> {
 
 /// Whether `plan` overwrites every placeholder, and every tensor that may have come from one.
 fn erases(plan: &Plan<'_>, entries: &[Entry], placeholders: Placeholders) -> Result<bool> {
-    let mut overwritten = FxHashSet::default();
-    for read in &plan.reads {
-        let facts = read.entry.facts()?;
-        if facts.dense && facts.elements * read.to.elt_size_in_bytes() as i64 == facts.storage_bytes
-        {
-            overwritten.insert(facts.storage);
-        }
-    }
+    let overwritten: FxHashSet<_> = plan.reads.iter().filter_map(|read| read.fills).collect();
     let mut remainder = false;
     for entry in entries {
         let facts = entry.facts()?;

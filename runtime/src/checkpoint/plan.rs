@@ -60,12 +60,13 @@ pub(super) fn plan<'a>(files: &'a Files, entries: &'a [Entry], terms: &Terms) ->
     let missing = slots.iter().filter(|slot| !slot.follows && !offered[slot.first]);
     mismatch.missing = missing.map(|slot| slot.entry.path.clone()).collect();
     let reads: Vec<_> = reads.into_iter().flatten().collect();
-    for (read, other) in read::contradictions(files, &reads)? {
+    let close: Vec<_> = reads.iter().copied().filter(|read| read.may_overlap).collect();
+    for (read, other) in read::contradictions(files, &close)? {
         let fault = match read == other {
             true => "it is a view that repeats its elements, and the file's do not repeat".into(),
-            false => contradicts(&reads[other]),
+            false => contradicts(&close[other]),
         };
-        mismatch.unfit.push((reads[read].entry.path.clone(), fault));
+        mismatch.unfit.push((close[read].entry.path.clone(), fault));
     }
 
     let allowed = terms.partial && mismatch.unfit.is_empty() && !reads.is_empty();
@@ -137,8 +138,8 @@ fn offers<'a>(
 
 /// The read of `stored` into `slot`, or why there can be none.
 fn fit<'a>(slot: &Slot<'a>, stored: &'a Stored, files: &Files) -> Result<Result<Read<'a>, String>> {
-    let (sizes, shape) = (slot.facts.sizes(), &stored.info.shape);
-    let to = slot.facts.kind().map_err(|error| error.at(&slot.entry.path))?;
+    let (facts, to) = (&slot.facts, slot.kind);
+    let (sizes, shape) = (facts.sizes(), &stored.info.shape);
     let from = kind_of(stored.info.dtype).filter(|&from| converts(from, to));
     let mut faults = Vec::new();
     if !sizes.iter().map(|&size| size as usize).eq(shape.iter().copied()) {
@@ -153,7 +154,10 @@ fn fit<'a>(slot: &Slot<'a>, stored: &'a Stored, files: &Files) -> Result<Result<
         faults.push(format!("dtype {} in the model, {found} in the file", dtype::name(to)));
     }
     let Some(from) = from.filter(|_| faults.is_empty()) else { return Ok(Err(faults.join("; "))) };
-    let read = Read { entry: slot.entry, stored, from, to };
+    let whole =
+        facts.dense && facts.elements * to.elt_size_in_bytes() as i64 == facts.storage_bytes;
+    let (fills, may_overlap) = (whole.then_some(facts.storage), slot.shared || !facts.dense);
+    let read = Read { entry: slot.entry, stored, from, to, fills, may_overlap };
     if from == Kind::Bool && !read::all_bools(files, &read)? {
         return Ok(Err("the file has a bool that is neither 0 nor 1".into()));
     }

@@ -6,7 +6,7 @@ use super::files::{Files, Stored};
 use crate::device::AnyDevice;
 use crate::error::{Error, Result};
 use crate::inventory::Entry;
-use crate::sys::inspect::inspect;
+use crate::sys::inspect::{Id, inspect};
 use crate::transfer::{self, Job, Overwrite};
 
 /// How many elements a check holds in memory at a time.
@@ -22,6 +22,9 @@ pub(super) struct Read<'a> {
     pub stored: &'a Stored,
     pub from: Kind,
     pub to: Kind,
+    /// The tensor's storage, if this writes all of it.
+    pub fills: Option<Id>,
+    pub may_overlap: bool,
 }
 
 impl<'a> Read<'a> {

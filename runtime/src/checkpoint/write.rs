@@ -31,8 +31,7 @@ fn lay_out<'m>(slots: &[Slot<'m>]) -> Result<(Header, Vec<&'m tch::Tensor>)> {
     header.metadata.insert("format".into(), "pt".into());
     let mut stored = Vec::with_capacity(slots.len());
     for (index, slot) in slots.iter().enumerate().filter(|(_, slot)| !slot.follows) {
-        let path = &slot.entry.path;
-        let kind = slot.facts.kind().map_err(|error| error.at(path))?;
+        let (path, kind) = (&slot.entry.path, slot.kind);
         let Some(dtype) = dtype_of(kind) else {
             let message = format!("safetensors has no dtype {}", dtype::name(kind));
             return Err(Error::new(ErrorKind::DType, message).at(path));

@@ -61,10 +61,11 @@ impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
             backend::require(device.to_any())?;
             let options = (dtype::kind_of::<T>(), device.to_any().into());
             let draw = || fill(&mut tch::Tensor::f_empty(&sizes[..], options)?);
-            Tensor::from_tch_on(placeholder::random(&sizes, options, draw)?, device)
+            let leaf = placeholder::random(&sizes, options, draw)?.f_set_requires_grad(true)?;
+            Tensor::from_tch_on(leaf, device)
         };
         match make() {
-            Ok(tensor) => Self::new(tensor),
+            Ok(tensor) => Self { tensor },
             Err(error) => panic!("{error}, in a new parameter of {sizes:?} on {}", device.to_any()),
         }
     }

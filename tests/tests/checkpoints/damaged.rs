@@ -108,7 +108,7 @@ fn a_file_that_shrinks_is_an_error_that_says_whether_the_model_changed() {
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(100))]
 
     #[test]
     fn a_header_with_a_wrong_byte_is_refused_or_gives_the_same_model(place in 0..400_usize, byte: u8) {

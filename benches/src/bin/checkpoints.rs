@@ -1,54 +1,15 @@
 //! Loading and saving on the CPU, against tch's `VarStore` and PyTorch.
 
-use std::cell::RefCell;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, fs::File};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use typetorch::prelude::*;
 use typetorch::tch::nn::VarStore;
+use typetorch_benches::peer::{Peer, python};
 use typetorch_benches::shapes;
+use typetorch_benches::timing::{race, report, timed};
 
-/// How often the contenders take turns.
-const ROUNDS: usize = 5;
-
-/// Does the work once, and returns its milliseconds.
-type Contender<'a> = &'a mut dyn FnMut() -> Result<f64>;
-
-/// Leaves out the time to drop the result.
-fn timed<T, E: Into<anyhow::Error>>(work: impl FnOnce() -> Result<T, E>) -> Result<f64> {
-    let start = Instant::now();
-    let _result = work().map_err(Into::into)?;
-    Ok(start.elapsed().as_secs_f64() * 1e3)
-}
-
-/// The median time of each contender, which runs `runs` times in a turn.
-fn race<const N: usize>(runs: usize, mut contenders: [Contender<'_>; N]) -> Result<[f64; N]> {
-    let mut times = [const { Vec::new() }; N];
-    for _ in 0..ROUNDS {
-        for (work, times) in contenders.iter_mut().zip(&mut times) {
-            // The last contender's threads spin for a while.
-            thread::sleep(Duration::from_millis(100));
-            for _ in 0..runs {
-                times.push(work()?);
-            }
-        }
-    }
-    Ok(times.map(|mut times| {
-        times.sort_by(f64::total_cmp);
-        times[times.len() / 2]
-    }))
-}
-
-fn row(work: &str, ours: f64, (peer, theirs): (&str, f64), target: f64) {
-    let ratio = theirs / ours;
-    let verdict = if ratio >= target { "" } else { "  under the target" };
-    println!("{work:<28} {ours:>9.2} {theirs:>9.2} {ratio:>6.2}x {target:>5}x  {peer}{verdict}");
-}
-
+/// `target` is how many times faster than `VarStore::load` a load must be.
 fn compare(name: &str, shapes: &[Vec<i64>], runs: usize, target: f64) -> Result<()> {
     let new = || -> Vec<Parameter<AnyShape, f32, Cpu>> {
         let sizes = |shape: &Vec<i64>| shape.iter().map(|&size| size as usize).collect::<Vec<_>>();
@@ -65,55 +26,44 @@ fn compare(name: &str, shapes: &[Vec<i64>], runs: usize, target: f64) -> Result<
         drop(store.root().zeros(&index.to_string(), shape));
     }
 
-    let mut peer = Command::new(env::var_os("TYPETORCH_PYTHON").context("run `make bench`")?)
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/peers/checkpoints.py"))
-        .arg(&source)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let output = BufReader::new(peer.stdout.take().context("the peer has no output")?).lines();
-    let pipes = RefCell::new((peer.stdin.take().context("the peer has no input")?, output));
-    let pytorch = |job: &str| -> Result<f64> {
-        let (input, output) = &mut *pipes.borrow_mut();
-        writeln!(input, "{job}")?;
-        Ok(output.next().context("the peer has ended")??.parse()?)
-    };
-    pytorch("load")?;
+    let pytorch = Peer::start(python(include_str!("../../peers/checkpoints.py"))?.arg(&source))?;
+    // Its start would slow whatever is timed meanwhile.
+    pytorch.ask::<f64>("load")?;
 
+    println!("Checkpoints of the {name} model; loads are from the page cache");
     let [load, build, tch, torch] = race(
         runs,
         [
             &mut || timed(|| model.load(&source)),
             &mut || timed(|| Checkpoint::open(&source)?.build(new)),
             &mut || timed(|| store.load(&source)),
-            &mut || pytorch("load"),
+            &mut || pytorch.ask("load"),
         ],
     )?;
-    row(&format!("load, {name}"), load, ("VarStore::load", tch), target);
-    row(&format!("load, {name}"), load, ("PyTorch, into existing weights", torch), 1.0);
-    row(&format!("construct and load, {name}"), build, ("VarStore::load alone", tch), target);
+    report("construct and load", build, ("VarStore::load alone", tch), Some(target));
+    report("load into existing weights", load, ("VarStore::load", tch), Some(target));
+    report("load into existing weights", load, ("PyTorch", torch), Some(1.0));
 
-    let save_store = || anyhow::Ok((store.save(&theirs)?, File::open(&theirs)?.sync_all()?));
+    let save_store = || -> Result<()> {
+        store.save(&theirs)?;
+        Ok(File::open(&theirs)?.sync_all()?)
+    };
     let [save, peers @ ..] = race(
         runs.div_ceil(3),
         [
             &mut || timed(|| model.save(&ours)),
             &mut || timed(save_store),
-            &mut || pytorch("save_file"),
-            &mut || pytorch("torch.save"),
+            &mut || pytorch.ask("save_file"),
+            &mut || pytorch.ask("torch.save"),
         ],
     )?;
     for peer in ["VarStore::save", "safetensors' save_file", "torch.save"].into_iter().zip(peers) {
-        row(&format!("save and sync, {name}"), save, peer, 1.0);
+        report("save and sync", save, peer, Some(1.0));
     }
-    drop(pipes);
-    peer.wait()?;
     Ok(())
 }
 
 fn main() -> Result<()> {
-    println!("Checkpoints, median ms; loads are from the page cache");
-    println!("{:<28} {:>9} {:>9} {:>7} {:>6}", "", "typetorch", "peer", "ratio", "target");
     compare("large", &shapes::large(), 3, 5.0)?;
     compare("small", &shapes::small(), 15, 2.0)
 }

@@ -45,7 +45,8 @@ fn parameters_can_be_swapped_with_each_other_or_left_as_they_are() {
 fn a_value_that_does_not_fit_is_named_and_nothing_changes() {
     let mut model = net(1);
     let before = values(model.embed.as_tch());
-    let changes: [(fn(&Tensor) -> Tensor, _); 3] = [
+    type Change = fn(&Tensor) -> Tensor;
+    let changes: [(Change, _); 3] = [
         (|t| Tensor::from_tch(t.as_tch().narrow(0, 0, 1)).unwrap(), ErrorKind::Shape),
         (|t| t.cast::<f64>().erase_dtype(), ErrorKind::DType),
         (|t| t.to_device(AnyDevice::Cpu(1)).unwrap(), ErrorKind::Device),

@@ -16,6 +16,7 @@ pub(crate) mod group;
 pub(crate) mod inspect;
 pub(crate) mod number;
 pub(crate) mod pages;
+pub(crate) mod sizes;
 pub(crate) mod storages;
 pub(crate) mod stream;
 pub(crate) mod threads;

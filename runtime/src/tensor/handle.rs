@@ -10,6 +10,7 @@ use crate::sealed::Token;
 use crate::shape::locate::Has;
 use crate::shape::{AnyShape, Shape};
 use crate::sys::inspect::inspect;
+use crate::sys::sizes::sizes;
 
 /// A libtorch tensor whose shape `S`, dtype `T` and device `D` are in its type.
 ///
@@ -132,9 +133,9 @@ impl<S: Shape, T: DType, D: Device> Clone for Tensor<S, T, D> {
 
 impl Handle {
     /// The length of the axis at `position`, which may count from the end.
+    #[inline]
     pub(super) fn length(&self, position: i64) -> Result<i64> {
-        let facts = inspect(&self.tch)?;
-        let sizes = facts.sizes();
+        let sizes = sizes(&self.tch)?;
         let index = if position < 0 { position + sizes.len() as i64 } else { position };
         sizes.get(index as usize).copied().ok_or_else(|| {
             shape_error(format!("shape `{sizes:?}` has no axis at position {position}"))

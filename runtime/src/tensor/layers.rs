@@ -4,6 +4,7 @@ use tch::Reduction;
 
 use super::call::{OrPanic, apply, shape_error};
 use super::index::Bounds;
+use super::reshape::elements;
 use super::{Handle, Tensor};
 use crate::device::Device;
 use crate::device::same::SameDevice;
@@ -14,6 +15,7 @@ use crate::shape::locate::AxisAt;
 use crate::shape::same::SameShape;
 use crate::shape::{Dim, EndsWith, Shape};
 use crate::sys::inspect::inspect;
+use crate::sys::sizes::sizes;
 
 /// The target that `cross_entropy` leaves out, as in PyTorch.
 const IGNORED: i64 = -100;
@@ -129,15 +131,15 @@ fn cross_entropy<T: DType, D: Device>(
 ) -> Result<Tensor<(), T, D>> {
     apply("cross_entropy", &[logits, targets], || {
         let (classes, x, y) = (logits.length(-1)?, &logits.tch, &targets.tch);
-        let (own, wanted) = (inspect(x)?, inspect(y)?);
-        expect_same(&own.sizes()[..own.sizes().len() - 1], wanted.sizes())?;
+        let (own, wanted) = (sizes(x)?, sizes(y)?);
+        expect_same(&own[..own.len() - 1], &wanted)?;
         let loss = |x: &tch::Tensor, y: &tch::Tensor| {
             x.f_cross_entropy_loss::<&tch::Tensor>(y, None, Reduction::Mean, IGNORED, 0.0)
         };
         // With more than two axes, libtorch looks for the classes in the second.
-        bounds.around(y, classes, Some(IGNORED), || match wanted.sizes().len() {
+        bounds.around(y, classes, Some(IGNORED), || match wanted.len() {
             0 | 1 => loss(x, y),
-            _ => loss(&x.f_reshape([wanted.elements, classes])?, &y.f_reshape(-1)?),
+            _ => loss(&x.f_reshape([elements(&wanted), classes])?, &y.f_reshape(-1)?),
         })
     })
 }

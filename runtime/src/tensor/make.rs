@@ -10,13 +10,16 @@ use crate::device::Device;
 use crate::dtype::{self, DType, Float, Number, Numeric};
 use crate::error::{Error, Result};
 use crate::shape::length::saturate;
+use crate::shape::plan::Plan;
 use crate::shape::{Dim, Shape, StaticDim, StaticShape};
 use crate::sys::inspect::Dims;
 use crate::sys::{backend, number};
 
 /// The lengths in `S`'s type.
-fn static_sizes<S: StaticShape>() -> Dims {
-    S::AXES.unwrap_or_default().iter().filter_map(|axis| axis.size).map(saturate).collect()
+#[inline]
+fn static_sizes<S: StaticShape>() -> &'static [i64] {
+    let plan: &Plan = &const { Plan::new(None, S::AXES.unwrap()) };
+    plan.settled().expect("every length is in the type")
 }
 
 /// `sizes` for libtorch.
@@ -58,7 +61,7 @@ macro_rules! constructors {
                 S: StaticShape,
                 T: $class,
             {
-                Self::make(stringify!($name), &static_sizes::<S>(), device, $op).or_panic()
+                Self::make(stringify!($name), static_sizes::<S>(), device, $op).or_panic()
             }
 
             #[doc = concat!("A tensor of ", $what, ", given the length of every axis.")]

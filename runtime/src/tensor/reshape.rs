@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::shape::check::{self, Reshaped};
 use crate::shape::plan::{Origin, Plan};
 use crate::shape::{self, AxisSpec, Dyn, Shape};
-use crate::sys::inspect::{Dims, inspect};
+use crate::sys::inspect::Dims;
+use crate::sys::sizes::sizes;
 
 /// How many elements a tensor with these `sizes` has.
 #[inline]
@@ -102,7 +103,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
             {
                 return Ok(reshaped);
             }
-            let sizes = infer_sizes::<S, R>(inspect(x)?.sizes())?;
+            let sizes = infer_sizes::<S, R>(&sizes(x)?)?;
             Ok(x.f_reshape(&sizes[..])?)
         })
     }

@@ -13,9 +13,10 @@ macro_rules! for_pairs {
 }
 
 type Any<T> = Tensor<AnyShape, T, Here>;
+type Pair<A, B, Case> = (Any<A>, Any<B>, Case);
 
 /// Operands of equal shapes and of shapes that broadcast, with the name of an operation on them.
-fn operands<A: Elem, B: Elem>() -> [(Any<A>, Any<B>, impl Fn(&str) -> String); 2] {
+fn operands<A: Elem, B: Elem>() -> [Pair<A, B, impl Fn(&str) -> String>; 2] {
     [(&[3][..], &[3][..]), (&[3, 1, 4, 1], &[2, 1, 1])].map(|(a, b)| {
         let case = move |op: &str| format!("{}{a:?} {op} {}{b:?}", name::<A>(), name::<B>());
         (sample_sized(a, 1), sample_sized(b, 7), case)

@@ -11,6 +11,12 @@ use crate::error::Result;
 use crate::sys::inspect::inspect;
 use crate::sys::{autograd, bytes};
 
+/// Tensors of up to this many bytes are read together with their neighbours in the file.
+const SMALL: usize = 8 << 10;
+
+/// How many bytes of them are read at a time: few enough to stay in cache and wake no thread.
+const RUN: usize = 96 << 10;
+
 /// A tensor, and its new elements in row-major order.
 pub(crate) struct Overwrite<'a> {
     pub tensor: &'a tch::Tensor,
@@ -44,6 +50,9 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
                     None => indirect.push(write),
                 }
             }
+            if cast.from == cast.to {
+                fill_small(&mut fills, cast)?;
+            }
             fills.sort_unstable_by_key(|fill| fill.to.as_ptr());
             host::fill(&mut fills, cast)?;
         } else {
@@ -56,6 +65,39 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
         }
     }
     indirect.into_iter().try_for_each(|write| assign(write.tensor, &write.values()?))
+}
+
+/// Carries out and removes the small fills from files, for which a system call each would cost
+/// more than a second copy.
+fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
+    let small =
+        |fill: &mut Fill<'_>| fill.to.len() <= SMALL && matches!(fill.from, Source::File { .. });
+    let mut small: Vec<_> = fills.extract_if(.., small).collect();
+    let adjacent = |a: &Fill<'_>, b: &Fill<'_>| match (a.from.skip(a.to.len()), b.from) {
+        (Source::File { file, offset: end }, Source::File { file: next, offset: start }) => {
+            std::ptr::eq(file, next) && end == start
+        }
+        _ => false,
+    };
+    let mut buffer = vec![0; RUN];
+    for mut rest in small.chunk_by_mut(adjacent) {
+        while let Some(from) = rest.first().map(|first| first.from) {
+            let ends = rest.iter().scan(0, |end, fill| {
+                *end += fill.to.len();
+                Some(*end)
+            });
+            let (count, len) =
+                (1..).zip(ends).take_while(|&(_, end)| end <= RUN).last().expect("one fits");
+            host::fill(&mut [Fill { to: &mut buffer[..len], from }], cast)?;
+            let mut read = &buffer[..len];
+            for fill in &mut rest[..count] {
+                fill.to.copy_from_slice(&read[..fill.to.len()]);
+                read = &read[fill.to.len()..];
+            }
+            rest = &mut rest[count..];
+        }
+    }
+    Ok(())
 }
 
 /// Copies `values`, which have its shape, into `tensor`, unseen by autograd.

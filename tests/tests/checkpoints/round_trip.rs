@@ -46,6 +46,17 @@ fn floats_load_into_the_models_dtype_and_nothing_else_converts() {
 }
 
 #[test]
+fn many_small_tensors_load_around_large_and_ignored_ones() {
+    let size = |i: i64| if i % 97 == 0 { 40_000 } else { i * 37 % 2100 };
+    let new = || {
+        (0..300).map(|i| tch::Tensor::randn([size(i)], tch::kind::FLOAT_CPU)).collect::<Vec<_>>()
+    };
+    let (folder, source, mut target) = (Folder::new(), new(), new());
+    Checkpoint::open(folder.save(&source)).unwrap().keep("*50").load(&mut target).unwrap();
+    assert!((0..300).all(|i| target[i].equal(&source[i]) == (i % 100 != 50)));
+}
+
+#[test]
 fn data_loads_from_any_alignment() {
     let data = [&[7][..], &1.5_f64.to_le_bytes(), &(-2.0_f32).to_le_bytes()].concat();
     let header = json!({"0": entry("U8", &[], 0, 1), "1": entry("F64", &[], 1, 9), "2": entry("F32", &[], 9, 13)});

@@ -6,6 +6,15 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
 
+struct Facts;
+extern "C" char *tt_inspect(const at::Tensor *tensor, Facts *facts);
+
+extern "C" char *tt_inspect_gradient(const at::Tensor *leaf, Facts *facts) {
+  const at::Tensor *gradient = nullptr;
+  char *failure = guarded([&] { gradient = &leaf->unsafeGetTensorImpl()->grad(); });
+  return failure ? failure : tt_inspect(gradient, facts);
+}
+
 // `sys::fused::Rule`.
 struct Rule {
   double lr, weight_decay, beta1, beta2, eps, momentum, dampening;

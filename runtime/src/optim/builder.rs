@@ -8,11 +8,12 @@ use super::pairing::duplicate_path;
 use super::state::{Duty, History, Settings, Slot, Slots, State};
 use super::{Adam, AdamW, Sgd};
 use crate::error::{Error, ErrorKind, Result};
+use crate::moves::transfer;
 use crate::pattern::Pattern;
 use crate::sys::frozen;
 use crate::sys::fused::{Method, Rule};
 use crate::sys::inspect::inspect;
-use crate::tree::{Role, each_tensor};
+use crate::tree::{Request, Role, each_tensor};
 use crate::{Parameters, dtype};
 
 /// The settings of an optimizer of the type `O`. They have PyTorch's meanings and defaults.
@@ -153,6 +154,7 @@ impl<O> Builder<O> {
             }
         }
         allocate(model, &mut slots, &self.rule)?;
+        pack_small(&mut slots)?;
         let settings = Arc::new(Settings { rules, positions });
         Ok((self.wrap)(State { lr: self.rule.lr.into(), slots: Slots(slots), settings }))
     }
@@ -247,4 +249,17 @@ fn allocate<M: Parameters + ?Sized>(model: &M, slots: &mut [Slot], rule: &Rule) 
         }
         Ok(())
     })
+}
+
+/// Copies the state of small parameters side by side, as a move does, so that a step reads it in order.
+fn pack_small(slots: &mut [Slot]) -> Result<()> {
+    const SMALL: usize = 1 << 12;
+    let is_small = |history: &History| history.buffers().all(|buffer| buffer.numel() <= SMALL);
+    let small: Vec<_> =
+        slots.iter_mut().map(|slot| slot.history.take_if(|history| is_small(history))).collect();
+    let packed: Vec<Option<History>> = transfer(&small, Request::STAY)?;
+    for (slot, history) in slots.iter_mut().zip(packed).filter(|(_, history)| history.is_some()) {
+        slot.history = history;
+    }
+    Ok(())
 }

@@ -1,91 +1,118 @@
 //! One step: check everything, then hand the parameters to the fused kernels in few batches.
 
-use std::{collections::hash_map::Entry, ops::Range};
+use std::{cell::Cell, ops::Range};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::builder::expect_non_negative;
 use super::pairing::{Pairing, expect_alike};
-use super::state::{Duty, History, State};
+use super::state::{Duty, History, Slot, State};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::fused::{Batch, Method, Rule};
+use crate::sys::autograd;
+use crate::sys::fused::{Batch, Checked, Method, Rule, counter, inspect_gradient};
 use crate::sys::inspect::{Facts, inspect};
-use crate::sys::{autograd, bytes};
-use crate::tree::each_tensor_mut;
-use crate::{Parameters, dtype, no_grad};
+use crate::tree::{LeafRef, each_tensor_mut};
+use crate::{Parameters, Tensor, dtype, no_grad};
 
 /// A parameter, its gradient and its state.
 type Operands<T> = SmallVec<[T; 4]>;
 
 /// A parameter that is to be updated.
-struct Due<'m> {
-    parameter: &'m tch::Tensor,
-    gradient: tch::Tensor,
+///
+/// Reading a tensor's metadata misses the cache, and on a model of small tensors that takes longer
+/// than the arithmetic. So each is read once, and this keeps what the update needs.
+struct Due<'a> {
+    parameter: &'a tch::Tensor,
     /// The positions of its slot and of its rule.
     slot: usize,
     rule: usize,
     /// The number of this step, counted from 1.
     step: i64,
     addresses: Range<usize>,
+    source: Source<'a>,
+}
+
+/// Where a parameter's state is.
+enum Source<'a> {
+    /// In its slot. The operands are `checked` if the kernel can take them as they are.
+    Kept { history: &'a History, count: &'a Cell<i64>, checked: Option<Checked<'a>> },
+    /// Made for this step, and yet to be put in its slot.
+    Started(Box<History>),
+}
+
+impl Due<'_> {
+    fn update_alone(&self, rule: Rule) -> Result<()> {
+        let history = match &self.source {
+            Source::Kept { history, .. } => *history,
+            Source::Started(history) => history,
+        };
+        let (gradient, buffers) = (self.parameter.f_grad()?, history.buffers().map(Tensor::as_tch));
+        let operands: Operands<_> =
+            [self.parameter, &gradient].into_iter().chain(buffers).collect();
+        update_alone(&operands, rule, self.step)
+    }
 }
 
 impl State {
     pub fn step<M: Parameters + ?Sized>(&mut self, model: &mut M) -> Result<()> {
         let lr = self.lr.get();
         expect_non_negative("learning rate", lr)?;
-        let due = self.collect(model)?;
-        no_grad(|| self.update(&due, lr))?;
-
-        let counts: Vec<_> = due.iter().map(|due| self.history(due).step.0.as_tch()).collect();
-        for (due, count) in due.iter().zip(bytes::host_bytes_mut(&counts)?) {
-            count.expect("each count has its own memory").copy_from_slice(&due.step.to_ne_bytes());
-        }
-        Ok(())
-    }
-
-    /// The parameters that are due, if all of them can be updated.
-    fn collect<'m, M: Parameters + ?Sized>(&mut self, model: &'m mut M) -> Result<Vec<Due<'m>>> {
-        let mut pairing = Pairing::new(self);
-        let (mut due, mut started) = (Vec::with_capacity(self.slots.0.len()), Vec::new());
+        let (mut pairing, mut due) = (Pairing::new(self), Vec::with_capacity(self.slots.0.len()));
         each_tensor_mut(model, |at, leaf| {
-            let Some((slot, facts)) = pairing.slot(at, leaf.as_ref())? else { return Ok(()) };
-            let history = self.slots.0[slot].history.as_ref();
-            for buffer in history.into_iter().flat_map(History::buffers) {
-                expect_alike(
-                    (leaf.as_ref(), &facts),
-                    (buffer.device(), &inspect(buffer.as_tch())?),
-                )?;
-            }
-            if let Duty::Train(rule) = self.slots.0[slot].duty
-                && facts.trainable
-                && facts.has_gradient
-            {
-                let gradient = leaf.tch.f_grad()?;
-                expect_updatable(&facts, &gradient, self.settings.rules[rule].method)?;
-                let step = history.map_or(Ok(1), next_step)?;
-                if history.is_none() {
-                    started.push((slot, History::new(leaf.as_ref(), &self.settings.rules[rule])?));
-                }
-                let addresses = facts.addresses()?;
-                due.push(Due { parameter: leaf.tch, gradient, slot, rule, step, addresses });
+            let leaf = LeafRef { tch: leaf.tch, device: leaf.device, spec: leaf.spec };
+            if let Some((slot, facts)) = pairing.slot(at, leaf)? {
+                due.extend(self.examine(slot, leaf, facts)?);
             }
             Ok(())
         })?;
         pairing.finish()?;
-        for (slot, history) in started {
-            self.slots.0[slot].history = Some(history);
+        no_grad(|| self.update(&due, lr))?;
+
+        let mut started = Vec::new();
+        for Due { slot, step, source, .. } in due {
+            match source {
+                Source::Kept { count, .. } => count.set(step),
+                Source::Started(history) => started.push((slot, *history)),
+            }
         }
-        Ok(due)
+        for (slot, history) in started {
+            self.slots.0[slot].history.insert(history).step = 1.into();
+        }
+        Ok(())
     }
 
-    fn history(&self, due: &Due<'_>) -> &History {
-        self.slots.0[due.slot].history.as_ref().expect("a parameter that is due has state")
-    }
-
-    fn operands<'a>(&'a self, due: &'a Due<'_>) -> Operands<&'a tch::Tensor> {
-        let buffers = self.history(due).buffers().map(|buffer| buffer.as_tch());
-        [due.parameter, &due.gradient].into_iter().chain(buffers).collect()
+    /// Checks a parameter against its slot, and says what to do if it is due.
+    fn examine<'a>(
+        &'a self,
+        slot: usize,
+        leaf: LeafRef<'a>,
+        facts: Facts<'a>,
+    ) -> Result<Option<Due<'a>>> {
+        let Slot { duty, history, .. } = &self.slots.0[slot];
+        // The second operand stands in for the gradient until that is read.
+        let mut operands = Operands::from_slice(&[facts, facts]);
+        for buffer in history.iter().flat_map(History::buffers) {
+            let state = inspect(buffer.as_tch())?;
+            expect_alike((leaf, &facts), (buffer.device(), &state))?;
+            operands.push(state);
+        }
+        let (&Duty::Train(rule), true) = (duty, facts.trainable && facts.has_gradient) else {
+            return Ok(None);
+        };
+        let settings = &self.settings.rules[rule];
+        operands[1] = inspect_gradient(leaf.tch)?;
+        expect_updatable(&facts, &operands[1], settings.method)?;
+        let (step, source) = match history {
+            Some(history) => {
+                let (count, checked) =
+                    (counter(history.step.0.as_tch())?, Checked::new(&operands, settings));
+                (next_step(count.get())?, Source::Kept { history, count, checked })
+            }
+            None => (1, Source::Started(Box::new(History::new(leaf, settings)?))),
+        };
+        let addresses = facts.addresses()?;
+        Ok(Some(Due { parameter: leaf.tch, slot, rule, step, addresses, source }))
     }
 
     fn update(&self, due: &[Due<'_>], lr: f64) -> Result<()> {
@@ -95,23 +122,18 @@ impl State {
         };
         let (mut batches, mut singles) = (FxHashMap::default(), Vec::new());
         for (due, overlaps) in due.iter().zip(overlapping(due)) {
-            if due.addresses.is_empty() {
-                continue;
-            }
-            let facts = inspect_all(self.operands(due))?;
-            let (kind, device) = (facts[0].kind()?, facts[0].device()?);
-            let batch = match batches.entry((due.rule, due.step, kind, device)) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(Batch::new(rule(due), due.step, kind, device)?),
-            };
-            if overlaps || !batch.push(&facts) {
-                singles.push(due);
+            match due.source {
+                _ if due.addresses.is_empty() => {}
+                Source::Kept { checked: Some(checked), .. } if !overlaps => {
+                    let batch = batches.entry((due.rule, due.step, checked.kind, checked.device));
+                    batch.or_insert_with(|| Batch::new(rule(due), due.step, checked)).push(checked);
+                }
+                _ => singles.push(due),
             }
         }
         batches.into_values().try_for_each(Batch::run)?;
         singles.into_iter().try_for_each(|due| {
-            update_alone(&self.operands(due), rule(due), due.step)
-                .map_err(|error| error.at(&self.slots.0[due.slot].path))
+            due.update_alone(rule(due)).map_err(|error| error.at(&self.slots.0[due.slot].path))
         })
     }
 }
@@ -126,9 +148,7 @@ fn inspect_all<'a>(
     Ok(facts)
 }
 
-fn next_step(history: &History) -> Result<i64> {
-    let bytes = inspect(history.step.0.as_tch())?.host_bytes()?;
-    let taken = i64::from_ne_bytes(bytes.try_into().expect("a count is one i64"));
+fn next_step(taken: i64) -> Result<i64> {
     if (0..i64::MAX).contains(&taken) {
         return Ok(taken + 1);
     }
@@ -137,8 +157,8 @@ fn next_step(history: &History) -> Result<i64> {
     Err(Error::new(ErrorKind::Invalid, message))
 }
 
-fn expect_updatable(parameter: &Facts<'_>, gradient: &tch::Tensor, method: Method) -> Result<()> {
-    let (own, kind) = (inspect(gradient)?, parameter.kind()?);
+fn expect_updatable(parameter: &Facts<'_>, gradient: &Facts<'_>, method: Method) -> Result<()> {
+    let kind = parameter.kind()?;
     let mut axes = parameter.sizes().iter().zip(parameter.strides());
     let fault = if !dtype::is_float(kind) {
         format!("the optimizers update f16, bf16, f32 and f64, not {}", dtype::name(kind))
@@ -146,11 +166,11 @@ fn expect_updatable(parameter: &Facts<'_>, gradient: &tch::Tensor, method: Metho
         "the optimizers update only dense parameters: make it from `to_dense()`".into()
     } else if !parameter.dense && axes.any(|(&size, &stride)| size > 1 && stride == 0) {
         "several of its elements are one, as after `expand`: make it from a `clone()`".into()
-    } else if (own.sizes(), own.kind()?, own.device()?)
+    } else if (gradient.sizes(), gradient.kind()?, gradient.device()?)
         != (parameter.sizes(), kind, parameter.device()?)
     {
         "its gradient has another shape, dtype or device than it has: clear the gradient".into()
-    } else if !own.strided && gradient.is_sparse() && method != Method::Sgd {
+    } else if !gradient.strided && method != Method::Sgd {
         format!("{method:?} takes no sparse gradient: use `Sgd`, or turn off the layer's `sparse`")
     } else {
         return Ok(());
@@ -194,8 +214,10 @@ fn update_alone(operands: &[&tch::Tensor], rule: Rule, step: i64) -> Result<()> 
     };
     let stand_ins = operands.iter().zip(&facts).map(stand_in).collect::<Result<Vec<_>>>()?;
 
-    let mut batch = Batch::new(rule, step, kind, device)?;
-    assert!(batch.push(&inspect_all(&stand_ins)?), "contiguous stand-ins suit the kernel");
+    let checked =
+        Checked::new(&inspect_all(&stand_ins)?, &rule).expect("stand-ins suit the kernel");
+    let mut batch = Batch::new(rule, step, checked);
+    batch.push(checked);
     batch.run()?;
     if in_place {
         return autograd::mark_written(operands[0]);

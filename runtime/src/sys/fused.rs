@@ -1,17 +1,18 @@
 //! libtorch's fused optimizer kernels. They walk raw memory and check almost nothing, so they get
-//! only what [`Batch::push`] has checked.
+//! only what [`Checked::new`] has checked.
 
-use std::{marker::PhantomData, ops::Range};
+use std::{cell::Cell, marker::PhantomData, mem::MaybeUninit, ops::Range};
 
 use tch::Kind;
 use torch_sys::C_tensor;
 
-use super::inspect::{Facts, Id, scalar_type};
-use super::{RawDevice, Status, check, threads};
+use super::inspect::{Facts, Id, inspect};
+use super::{Status, check, threads};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
 unsafe extern "C" {
+    fn tt_inspect_gradient(tensor: *const C_tensor, facts: *mut Facts<'_>) -> Status;
     fn tt_fused_step(
         rule: *const Rule,
         step: i64,
@@ -75,56 +76,66 @@ struct Row {
     elements: usize,
 }
 
+/// A parameter, its gradient and its state, which the kernel can take as they are.
+#[derive(Clone, Copy)]
+pub(crate) struct Checked<'a> {
+    row: Row,
+    buffers: usize,
+    pub kind: Kind,
+    pub device: AnyDevice,
+    tensors: PhantomData<&'a tch::Tensor>,
+}
+
+impl<'a> Checked<'a> {
+    /// `None` unless the tensors are plain runs that agree in length, dtype and device, and suit `rule`.
+    pub fn new(tensors: &[Facts<'a>], rule: &Rule) -> Option<Self> {
+        let first = &tensors[0];
+        let (kind, device, buffers) = (first.kind().ok()?, first.device().ok()?, rule.buffers());
+        let fits = |facts: &Facts<'_>| {
+            facts.contiguous
+                && (facts.elements, facts.scalar_type, facts.device)
+                    == (first.elements, first.scalar_type, first.device)
+                && (facts.offset + facts.elements) * kind.elt_size_in_bytes() as i64
+                    <= facts.storage_bytes
+        };
+        let usable = tensors.len() == 2 + buffers
+            && rule.working_kind(kind, device) == kind
+            && tensors.iter().all(fits);
+        let ids = std::array::from_fn(|i| tensors.get(i).map_or(0, |facts| facts.id));
+        let row = Row { tensors: ids, elements: first.elements as usize };
+        usable.then_some(Self { row, buffers, kind, device, tensors: PhantomData })
+    }
+}
+
 /// Parameters of one dtype on one device that take the same step.
 pub(crate) struct Batch<'a> {
     rule: Rule,
     step: i64,
-    kind: Kind,
-    device: AnyDevice,
-    /// The dtype and the device as libtorch reports them.
-    expected: (i8, RawDevice),
+    like: Checked<'a>,
     rows: Vec<Row>,
-    tensors: PhantomData<&'a tch::Tensor>,
 }
 
 impl<'a> Batch<'a> {
-    /// An empty batch for step number `step`, counted from 1.
-    pub fn new(rule: Rule, step: i64, kind: Kind, device: AnyDevice) -> Result<Self> {
-        let expected = (scalar_type(kind), RawDevice::new(device)?);
-        Ok(Self { rule, step, kind, device, expected, rows: Vec::new(), tensors: PhantomData })
+    /// An empty batch for parameters `like` this one, and step number `step`, counted from 1.
+    pub fn new(rule: Rule, step: i64, like: Checked<'a>) -> Self {
+        Self { rule, step, like, rows: Vec::new() }
     }
 
-    /// Adds a parameter, its gradient and its state if the kernel can take them as they are, and
-    /// says whether it did. The caller keeps parameters that overlap in separate batches.
-    #[must_use]
-    pub fn push(&mut self, tensors: &[Facts<'a>]) -> bool {
-        let elements = tensors[0].elements;
-        let fits = |facts: &Facts<'_>| {
-            facts.contiguous
-                && facts.elements == elements
-                && (facts.scalar_type, facts.device) == self.expected
-                && (facts.offset + elements) * self.kind.elt_size_in_bytes() as i64
-                    <= facts.storage_bytes
-        };
-        let usable = tensors.len() == 2 + self.rule.buffers()
-            && self.rule.working_kind(self.kind, self.device) == self.kind
-            && tensors.iter().all(fits);
-        if usable {
-            let tensors = std::array::from_fn(|i| tensors.get(i).map_or(0, |facts| facts.id));
-            self.rows.push(Row { tensors, elements: elements as usize });
-        }
-        usable
+    /// Adds a parameter. The caller keeps parameters that overlap in separate batches.
+    pub fn push(&mut self, Checked { row, buffers, kind, device, .. }: Checked<'a>) {
+        assert!((buffers, kind, device) == (self.rule.buffers(), self.like.kind, self.like.device));
+        self.rows.push(row);
     }
 
     /// Updates the parameters and their state in place, and marks the parameters as written.
     pub fn run(self) -> Result<()> {
-        let Self { rule, step, device, rows, .. } = self;
+        let Self { rule, step, like: Checked { device, .. }, rows } = self;
         let counter = || tch::Tensor::f_scalar_tensor(step, (Kind::Float, device.into()));
         let call = |rows: &[Row], counter: &tch::Tensor| {
             if rows.is_empty() {
                 return Ok(());
             }
-            // SAFETY: `push` checked that each row has as many tensors as `rule` needs, and that
+            // SAFETY: `Checked::new` and `push` checked that each row has as many tensors as `rule` needs, and that
             // they are runs of one length, dtype and device within their storages. `'a` keeps them alive.
             check(unsafe {
                 tt_fused_step(&rule, step, counter.as_ptr(), rows.as_ptr(), rows.len())
@@ -157,5 +168,28 @@ impl Facts<'_> {
             self.sizes().iter().zip(self.strides()).map(|(size, stride)| (size - 1) * stride);
         let elements = if self.elements == 0 { 0 } else { 1 + reach.sum::<i64>() as usize };
         Ok(self.data.addr()..self.data.addr() + elements * self.kind()?.elt_size_in_bytes())
+    }
+}
+
+/// The one element of an `i64` tensor on the host, to read and write without calling libtorch.
+///
+/// The caller has the tensor's owner by `&mut`, and reads none of it through libtorch meanwhile.
+pub(crate) fn counter(tensor: &tch::Tensor) -> Result<&Cell<i64>> {
+    let facts = inspect(tensor)?;
+    let element = facts.data.cast::<Cell<i64>>();
+    assert!(facts.kind()? == Kind::Int64 && facts.host_bytes()?.len() == 8 && element.is_aligned());
+    // SAFETY: as asserted, it points to an aligned `i64` in the borrowed tensor's storage.
+    Ok(unsafe { &*element })
+}
+
+/// As [`inspect`], for the gradient of a leaf, without making a handle on it.
+///
+/// The caller has the model by `&mut`, and replaces no gradient while it uses the result.
+pub(crate) fn inspect_gradient(leaf: &tch::Tensor) -> Result<Facts<'_>> {
+    let mut facts = MaybeUninit::uninit();
+    // SAFETY: the pointer is to a live tensor, and the bridge initialises all of `facts`.
+    unsafe {
+        check(tt_inspect_gradient(leaf.as_ptr(), facts.as_mut_ptr()))?;
+        Ok(facts.assume_init())
     }
 }

@@ -18,7 +18,7 @@ pub fn devices() -> Vec<AnyDevice> {
     if devices.len() == 2 {
         // Written directly, since the test harness hides what `eprintln!` prints.
         SKIPPED.call_once(|| {
-            writeln!(std::io::stderr(), "skipped on CUDA: no GPU is present").unwrap()
+            std::io::stderr().write_all(b"skipped on CUDA: no GPU is present\n").unwrap()
         });
     }
     devices

@@ -6,7 +6,7 @@ use super::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sealed::Sealed;
 
-/// Where a tensor lives: [`Cpu`], [`CpuN`], [`Cuda`], [`Mps`] or [`AnyDevice`].
+/// Where a tensor lives: [`Cpu`](type@Cpu), [`CpuN`], [`Cuda`], [`Mps`] or [`AnyDevice`].
 ///
 /// A device is both a type and a value: `Tensor<S, T, Cuda<0>>` is made by `Tensor::zeros(Cuda::<0>)`.
 #[diagnostic::on_unimplemented(

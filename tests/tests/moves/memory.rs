@@ -4,9 +4,10 @@
 use std::process::Command;
 
 use typetorch::ErrorKind;
+use typetorch::optim::AdamW;
 use typetorch::prelude::*;
 
-use crate::models::{raw, values};
+use crate::models::{Head, raw, values};
 
 /// Whether this is the test's own process. If not, runs the test in one.
 fn alone(test: &str) -> bool {
@@ -26,9 +27,13 @@ fn alone(test: &str) -> bool {
 
 /// A figure of this process, in MiB.
 fn status(field: &str) -> i64 {
+    status_kib(field) / 1024
+}
+
+fn status_kib(field: &str) -> i64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<i64>().unwrap() / 1024
+    line.split_whitespace().nth(1).unwrap().parse::<i64>().unwrap()
 }
 
 /// 64 tensors of 3 MiB and 2,000 small ones: 200 MiB.
@@ -55,6 +60,35 @@ fn a_move_takes_its_result_and_a_surviving_leaf_pins_little() {
         );
         assert!(status("VmRSS") - before < 6 * 8, "{} MiB kept", status("VmRSS") - before);
         assert!(survivors.iter().all(|survivor| survivor.eq(1).all().is_nonzero()));
+    }
+}
+
+#[test]
+fn thousands_of_moves_and_training_steps_leak_nothing() {
+    if alone("thousands_of_moves_and_training_steps_leak_nothing") {
+        let head = Head::new(Cpu);
+        head.backward();
+        let model = (head.weight.t(), head.weight.tied(), raw(&[64, 64]).narrow(1, 0, 9), head);
+        let devices = [AnyDevice::Cpu(1), AnyDevice::Cpu(2)];
+        let mut parallel = DataParallel::new(Head::new(Cpu), devices).unwrap();
+        let mut optimizer = AdamW::new(parallel.model(), 1e-3).unwrap();
+        let batch: Tensor<S2<9, 3>, f32, Cpu> = Tensor::randn(Cpu);
+        let mut soak = |rounds| {
+            for _ in 0..rounds {
+                drop(model.replicate(devices).unwrap().to_dtype::<f16>().unwrap());
+                drop(batch.scatter(devices).unwrap().gather(Cpu).unwrap());
+                assert!(model.to_device(Cuda::<99>).is_err());
+                parallel
+                    .step(&mut optimizer, &batch, |_, head, x| {
+                        Ok(Loss::sum(head.forward(&x).sum()))
+                    })
+                    .unwrap();
+            }
+            status_kib("RssAnon")
+        };
+        // The smallest allocation that `malloc` makes, once in each round, would come to 125 KiB.
+        let (warm, later) = (soak(500), soak(4000));
+        assert!(later - warm < 100, "{} KiB more", later - warm);
     }
 }
 

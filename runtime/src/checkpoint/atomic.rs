@@ -35,8 +35,15 @@ pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<
 
     let temporary = create(folder, &prefix, old.as_ref()).map_err(io_error)?;
     write_through(temporary.as_file(), write)?;
+    // Freeing a large file takes a third as long as writing one, and happens at its last close.
+    let replaced = old.filter(|old| old.len() > STRETCH as u64).map(|_| File::open(&target));
     temporary.persist(&target).map_err(|error| io_error(error.error))?;
-    match directory.sync_all() {
+    let synced = directory.sync_all();
+    if let Some(Ok(replaced)) = replaced {
+        // If no thread starts, the file is closed here.
+        let _ = std::thread::Builder::new().spawn(move || drop(replaced));
+    }
+    match synced {
         // Some network file systems have no sync for a folder, and need none.
         Err(error) if error.kind() != io::ErrorKind::InvalidInput => {
             Err(prefixed("it is written, but its folder could not be synced", io_error(error)))

@@ -1,9 +1,11 @@
 """Moves the checkpoint that the argument names, once for each request read.
 
-A request is `QUESTION FROM TO DTYPE COPIES CALLS`, where the question is `time`, `peak` or
-`checksum`. With THP_MEM_ALLOC_ENABLE set, this is PyTorch at its best: copies do not block.
+A request is `QUESTION FROM TO DTYPE COPIES CALLS`, where the question is `fresh` or `again` for a
+time, `peak` or `checksum`. With THP_MEM_ALLOC_ENABLE set, this is PyTorch at its best, and its
+copies do not block.
 """
 
+import ctypes
 import os
 import sys
 import time
@@ -45,6 +47,9 @@ def answer(request: str) -> float:
     arguments = source, route.split(","), getattr(torch, dtype)
     if source != "file":
         model(source)
+    if question != "again":
+        ctypes.CDLL(None).malloc_trim(0)
+        torch.cuda.empty_cache()
     if question == "peak":
         Path("/proc/self/clear_refs").write_text("5")
         before = status("VmRSS")

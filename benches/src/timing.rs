@@ -21,8 +21,11 @@ pub fn timed<T, E: Into<anyhow::Error>>(work: impl FnOnce() -> Result<T, E>) -> 
 
 /// The mean milliseconds of `calls` calls of work too short to time alone, with their drops.
 pub fn timed_each<T>(calls: usize, mut work: impl FnMut() -> T) -> Result<f64> {
-    let all = timed(|| anyhow::Ok((0..calls).for_each(|_| drop(black_box(work())))))?;
-    Ok(all / calls as f64)
+    let start = Instant::now();
+    for _ in 0..calls {
+        black_box(work());
+    }
+    Ok(start.elapsed().as_secs_f64() * 1e3 / calls as f64)
 }
 
 /// One contender's milliseconds.

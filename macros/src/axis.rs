@@ -7,13 +7,17 @@ use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
 use syn::{Data, DeriveInput, Error, Fields, GenericParam, Ident, Path, Result, Type, parse_quote};
 
+use crate::{attr, krate};
+
 /// The `Axis` impl for `input`. After a mistake it is a run-time axis, so that nothing cascades.
 pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
     let mut errors = TokenStream::new();
-    let krate = crate_path(input).unwrap_or_else(|error| {
+    let given = crate_path(input).unwrap_or_else(|error| {
         errors.extend(error.into_compile_error());
-        parse_quote!(::typetorch)
+        None
     });
+    let krate = krate::path(given);
+    let krate: Path = parse_quote!(#krate);
     let size = size(input, &krate).unwrap_or_else(|error| {
         errors.extend(error.into_compile_error());
         quote!(#krate::Dyn)
@@ -43,14 +47,14 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
 }
 
 /// The path in `#[typetorch(crate = ..)]`.
-fn crate_path(input: &DeriveInput) -> Result<Path> {
-    let mut krate = parse_quote!(::typetorch);
+fn crate_path(input: &DeriveInput) -> Result<Option<Path>> {
+    let mut krate = None;
     for attribute in input.attrs.iter().filter(|attribute| attribute.path().is_ident("typetorch")) {
         attribute.parse_nested_meta(|meta| {
             if !meta.path.is_ident("crate") {
                 return Err(meta.error("an axis takes only `#[typetorch(crate = path)]`"));
             }
-            krate = meta.value()?.parse()?;
+            krate = Some(attr::parse_crate(meta.value()?)?);
             Ok(())
         })?;
     }

@@ -53,6 +53,6 @@ impl<S: Shape, T: DType, D: Device> Deref for Parameter<S, T, D> {
 
 impl<S: Shape, T: DType, D: Device> fmt::Debug for Parameter<S, T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Parameter").field(self.as_tch()).finish()
+        f.debug_tuple("Parameter").field(&self.tensor).finish()
     }
 }

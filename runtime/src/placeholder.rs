@@ -60,7 +60,7 @@ impl Placeholders {
         let bytes = form.elements().saturating_mul(kind.elt_size_in_bytes());
         if self.arenas.is_empty() || bytes > self.free.len() {
             let len = bytes.max(ARENA);
-            self.arenas.push(Arc::new(Block::pages(len)?));
+            self.arenas.push(Arc::new(Block::untouched(len)?));
             self.free = 0..len;
         }
         let tensor =

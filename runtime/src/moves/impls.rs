@@ -6,13 +6,14 @@ use std::hash::{BuildHasher, Hash};
 use std::marker::PhantomData;
 use std::sync::{Mutex, OnceLock, RwLock};
 
-use super::{MapDevice, MapShape, Replicate, Rewrite, ToDevice};
+use super::{MapDevice, MapShape, Replicate, Rewrite, ToDevice, transfer};
 use crate::device::Device;
 use crate::dtype::{DType, Float};
+use crate::error::Result;
 use crate::parameter::Parameter;
 use crate::shape::Shape;
 use crate::tensor::Tensor;
-use crate::tree::{self, Key, Mode};
+use crate::tree::{self, Key, Mode, Request};
 
 macro_rules! leaves {
     ($($leaf:ident)*) => {$(
@@ -33,6 +34,13 @@ macro_rules! leaves {
     )*};
 }
 leaves!(Tensor Parameter);
+
+impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
+    /// An independent copy with the dtype `U`. Gradients flow back through it between floats.
+    pub fn to_dtype<U: DType>(&self) -> Result<Tensor<S, U, D>> {
+        transfer(self, Request::STAY)
+    }
+}
 
 macro_rules! unchanged {
     ($([$($generics:tt)*] $plain:ty;)*) => {$(

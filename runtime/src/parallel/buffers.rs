@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::moves::ToDevice;
 use crate::sys::inspect::inspect;
 use crate::sys::stream::queue_copies;
-use crate::transfer::writable;
+use crate::transfer::assign;
 use crate::tree::{Moves, Walk, each_tensor};
 
 /// The model's own buffers, on the host.
@@ -113,8 +113,7 @@ impl Changes {
             }
             let after =
                 before.f_where_self(&total.f_eq(0)?, &after.f_to_kind(before.f_kind()?)?)?;
-            let (mut to, from) = writable(&layout.entries[position].tensor.f_detach()?, &after)?;
-            to.f_copy_(&from)?;
+            assign(&layout.entries[position].tensor, &after)?;
         }
         Ok(())
     }

@@ -7,9 +7,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::World;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::autograd::recording;
 use crate::sys::inspect::{Id, inspect};
-use crate::transfer::writable;
+use crate::transfer::assign;
 use crate::tree::{Moves, Walk, each_tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,8 +144,7 @@ impl Layout {
         self.entries.iter().filter(shared).try_for_each(|entry| {
             let on_host = entry.tensor.f_detach()?.f_to_device(tch::Device::Cpu)?.f_contiguous()?;
             world.exchange(|collective| collective.broadcast(&on_host, 0))?;
-            let (mut to, from) = writable(&entry.tensor, &on_host)?;
-            Ok(recording(false, || to.f_copy_(&from))?)
+            assign(&entry.tensor, &on_host)
         })
     }
 }

@@ -5,14 +5,13 @@
 
 use std::alloc::{self, Layout};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::{ffi::c_void, ops::Range, ptr, slice};
 
-use memmap2::MmapMut;
 use tch::Kind;
 use torch_sys::C_tensor;
 
 use super::inspect::{Facts, inspect, scalar_type};
+use super::mapping::Mapping;
 use super::{Status, new_tensor};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
@@ -33,9 +32,6 @@ unsafe extern "C" {
     ) -> Status;
 }
 
-/// The size of a transparent huge page on x86-64, and on Arm with 4 KiB pages.
-pub(crate) const HUGE_PAGE: usize = 2 << 20;
-
 /// The alignment of libtorch's own host tensors.
 pub(crate) const HOST_ALIGNMENT: usize = 64;
 
@@ -46,15 +42,8 @@ pub(crate) struct Block {
 }
 
 enum Backing {
-    Heap {
-        allocation: *mut u8,
-        layout: Layout,
-    },
-    /// Each huge page goes back to the system when the last tensor on it is dropped.
-    Pages {
-        map: MmapMut,
-        tenants: Box<[AtomicU32]>,
-    },
+    Heap { allocation: *mut u8, layout: Layout },
+    Mapped(Mapping),
     Torch(tch::Tensor),
 }
 
@@ -103,24 +92,19 @@ impl Block {
         Ok(Self { start, len, backing: Backing::Heap { allocation, layout } })
     }
 
-    /// Fresh host memory that faults in a huge page at a time, where the system allows that.
+    /// Host memory on huge pages, where the system allows them, with arbitrary contents.
     pub fn pages(len: usize) -> Result<Self> {
-        let mut map =
-            MmapMut::map_anon(len.saturating_add(2 * HUGE_PAGE)).map_err(|_| out_of_memory(len))?;
-        let skip = map.as_ptr().align_offset(HUGE_PAGE);
-        // A last page that would stay mostly empty is left to small pages. This is only advice.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise_range(
-            memmap2::Advice::HugePage,
-            skip,
-            (len + HUGE_PAGE * 7 / 8) / HUGE_PAGE * HUGE_PAGE,
-        );
-        let tenants = (0..len.div_ceil(HUGE_PAGE)).map(|_| AtomicU32::new(0)).collect();
-        Ok(Self {
-            start: map.as_mut_ptr().wrapping_add(skip),
-            len,
-            backing: Backing::Pages { map, tenants },
-        })
+        Self::mapped(Mapping::reused(len), len)
+    }
+
+    /// As [`pages`](Self::pages), but zeros that nothing has touched.
+    pub fn untouched(len: usize) -> Result<Self> {
+        Self::mapped(Mapping::fresh(len), len)
+    }
+
+    fn mapped(mapping: Option<Mapping>, len: usize) -> Result<Self> {
+        let mapping = mapping.ok_or_else(|| out_of_memory(len))?;
+        Ok(Self { start: mapping.start, len, backing: Backing::Mapped(mapping) })
     }
 
     /// Memory from libtorch's allocator for `device`, and a tensor of bytes on all of it.
@@ -202,38 +186,19 @@ struct Lease {
 
 impl Lease {
     fn new(block: &Arc<Block>, bytes: Range<usize>) -> Self {
-        let mut pages = 0..0;
-        if let (Backing::Pages { tenants, .. }, false) = (&block.backing, bytes.is_empty()) {
-            pages = bytes.start / HUGE_PAGE..bytes.end.div_ceil(HUGE_PAGE);
-            for page in &tenants[pages.clone()] {
-                page.fetch_add(1, Ordering::Relaxed);
-            }
-        }
+        let pages = match &block.backing {
+            Backing::Mapped(mapping) => mapping.occupy(bytes),
+            _ => 0..0,
+        };
         Self { block: Arc::clone(block), pages }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Backing::Pages { map, tenants } = &self.block.backing else { return };
-        // Only the first and last page can have other tenants, so the vacated ones are one run.
-        let vacated =
-            self.pages.clone().filter(|&page| tenants[page].fetch_sub(1, Ordering::AcqRel) == 1);
-        let Some((first, count)) = vacated
-            .fold(None, |run, page| Some(run.map_or((page, 1), |(first, n)| (first, n + 1))))
-        else {
-            return;
-        };
-        let offset = self.block.start.addr() - map.as_ptr().addr() + first * HUGE_PAGE;
-        #[cfg(unix)]
-        // SAFETY: no tensor is left on these pages, so nothing sees them turn to zeros.
-        let _ = unsafe {
-            map.unchecked_advise_range(
-                memmap2::UncheckedAdvice::DontNeed,
-                offset,
-                count * HUGE_PAGE,
-            )
-        };
+        if let Backing::Mapped(mapping) = &self.block.backing {
+            mapping.vacate(self.pages.clone());
+        }
     }
 }
 

@@ -67,7 +67,7 @@ impl<'a> Facts<'a> {
 /// The elements of dense host tensors, for writing; `None` for one that overlaps an earlier one in memory.
 ///
 /// The caller has the model by `&mut`, and reads none of it through libtorch meanwhile.
-pub(crate) fn host_bytes_mut<'a>(tensors: &[&'a tch::Tensor]) -> Result<Vec<Option<&'a mut [u8]>>> {
+pub(crate) fn host_bytes_mut(tensors: &mut [tch::Tensor]) -> Result<Vec<Option<&mut [u8]>>> {
     let runs =
         tensors.iter().map(|tensor| inspect(tensor)?.host_run()).collect::<Result<Vec<_>>>()?;
     let mut by_address: Vec<usize> = (0..runs.len()).collect();

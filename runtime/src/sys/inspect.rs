@@ -57,6 +57,9 @@ pub(crate) struct Facts<'a> {
     tensor: PhantomData<&'a tch::Tensor>,
 }
 
+// SAFETY: its pointers are only read, and lead to metadata that the borrow keeps alive.
+unsafe impl Sync for Facts<'_> {}
+
 /// tch's kinds, at their positions in `c10::ScalarType`.
 const KINDS: [Option<Kind>; 27] = {
     use Kind::*;
@@ -93,6 +96,11 @@ const KINDS: [Option<Kind>; 27] = {
 
 /// `kind` as a `c10::ScalarType`, or -1, which libtorch refuses.
 pub(super) fn scalar_type(kind: Kind) -> i8 {
+    // The first sixteen are declared in libtorch's order.
+    let guess = kind as usize;
+    if KINDS.get(guess) == Some(&Some(kind)) {
+        return guess as i8;
+    }
     KINDS.iter().position(|&known| known == Some(kind)).map_or(-1, |position| position as i8)
 }
 

@@ -14,6 +14,7 @@ pub(crate) mod generator;
 #[cfg(feature = "distributed")]
 pub(crate) mod group;
 pub(crate) mod inspect;
+pub(crate) mod mapping;
 pub(crate) mod number;
 pub(crate) mod pages;
 pub(crate) mod sizes;

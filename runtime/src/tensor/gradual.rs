@@ -1,7 +1,7 @@
 //! Changing what a tensor's type says, and changing its dtype.
 
 use super::Tensor;
-use super::call::{apply, run};
+use super::call::run;
 use crate::device::{Device, Placement};
 use crate::dtype::{AnyDType, DType};
 use crate::error::{Error, ErrorKind, Result};
@@ -84,13 +84,6 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         op: impl FnOnce(&tch::Tensor) -> Result<tch::Tensor, tch::TchError>,
     ) -> Result<Tensor<R, U, D>> {
         run("map_tch", &[&self.handle], || Tensor::from_tch_on(op(self.as_tch())?, self.device()))
-    }
-
-    /// An independent copy with the dtype `U`. Gradients flow back through it between floats.
-    pub fn to_dtype<U: DType>(&self) -> Result<Tensor<S, U, D>> {
-        let x = self.as_tch();
-        let op = || Ok(x.f_to_dtype(U::KIND.map_or_else(|| x.f_kind(), Ok)?, false, true)?);
-        apply("to_dtype", &[&self.handle], op)
     }
 
     /// The elements with the dtype `U`, for use in a forward pass. It copies only if it converts.

@@ -104,9 +104,11 @@ constructors! {
         |sizes, options| number::full(sizes, value.into(), options),
         |x| number::full_like(x, value.into());
     rand, rand_sized, try_rand, rand_like(): Float, "uniform samples from 0 up to 1",
-        |sizes, options| tch::Tensor::f_rand(sizes, options), |x| x.f_rand_like();
+        |sizes, options| crate::placeholder::random(sizes, options, || tch::Tensor::f_rand(sizes, options)),
+        |x| x.f_rand_like();
     randn, randn_sized, try_randn, randn_like(): Float, "standard normal samples",
-        |sizes, options| tch::Tensor::f_randn(sizes, options), |x| x.f_randn_like();
+        |sizes, options| crate::placeholder::random(sizes, options, || tch::Tensor::f_randn(sizes, options)),
+        |x| x.f_randn_like();
     randint, randint_sized, try_randint, randint_like(range: Range<i64>): DType,
         "uniform samples from `range`",
         |sizes, options| tch::Tensor::f_randint_low(range.start, range.end, sizes, options),

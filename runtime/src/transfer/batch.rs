@@ -6,13 +6,14 @@ use smallvec::SmallVec;
 use tch::Kind;
 
 use super::host::{self, Cast, Fill, Source};
-use super::packing::Packing;
+use super::packing::{Packing, Place};
 use super::staged::{self, Link, Stream, Upload};
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::block::{Block, Form};
 use crate::sys::inspect::{Facts, inspect};
 use crate::sys::stream::{Event, queue_copies};
+use crate::sys::threads;
 
 /// A new tensor to make from one run of elements.
 #[derive(Clone, Copy)]
@@ -142,17 +143,26 @@ fn run_lane(jobs: &[Job<'_>]) -> Result<Tensors> {
     }
 }
 
+/// How many tensors a thread makes at a time.
+const ADOPTIONS: usize = 128;
+
 /// Puts each job's tensor on its place in `blocks`.
 fn adopt(jobs: &[Job<'_>], packing: &Packing, blocks: &[Arc<Block>]) -> Result<Tensors> {
-    let mut tensors = Tensors::with_capacity(jobs.len());
-    for (job, place) in jobs.iter().zip(&packing.places) {
-        tensors.push(blocks[place.block].tensor(
-            place.bytes.start,
-            job.lane.cast.to,
-            job.form(),
-            job.trainable,
-        )?);
+    let tensor = |(job, place): (&Job<'_>, &Place)| {
+        blocks[place.block].tensor(place.bytes.start, job.lane.cast.to, job.form(), job.trainable)
+    };
+    if jobs.len() <= ADOPTIONS {
+        return jobs.iter().zip(&packing.places).map(tensor).collect();
     }
+    // For small tensors, making them takes longer than copying them.
+    let mut made: Vec<_> = jobs.chunks(ADOPTIONS).map(|_| Vec::new()).collect();
+    let tasks = jobs.chunks(ADOPTIONS).zip(packing.places.chunks(ADOPTIONS)).zip(&mut made);
+    threads::for_each(tasks.collect(), |((jobs, places), made), (): &mut ()| {
+        *made = jobs.iter().zip(places).map(tensor).collect::<Result<_>>()?;
+        Ok(())
+    })?;
+    let mut tensors = Tensors::with_capacity(jobs.len());
+    tensors.extend(made.into_iter().flatten());
     Ok(tensors)
 }
 

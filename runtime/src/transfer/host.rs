@@ -5,7 +5,8 @@ use std::{fs::File, io, mem};
 use tch::Kind;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::block::{Block, HUGE_PAGE};
+use crate::sys::block::Block;
+use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::{bytes, threads};
 
 /// Less work than this is not worth waking a thread for.

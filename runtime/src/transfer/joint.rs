@@ -3,10 +3,10 @@
 use tch::Kind;
 
 use super::overlap::{self, View};
+use super::overwrite::writable;
 use super::plan::Item;
 use crate::error::Result;
 use crate::sys::autograd::recording;
-use crate::sys::inspect::inspect;
 
 /// Views of different dtypes meet at multiples of this many bytes.
 const WIDEST: i64 = 16;
@@ -108,17 +108,4 @@ fn place(buffer: &tch::Tensor, view: &View, item: &Item<'_>) -> Result<tch::Tens
         buffer.f_view_dtype(kind)?
     };
     Ok(typed.f_as_strided(&view.sizes[..], &view.strides[..], view.offset)?)
-}
-
-/// Handles for a copy into `to` from a tensor of its shape. An axis along which `to` is expanded
-/// is cut to one element, since libtorch refuses to write it.
-pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Tensor, tch::Tensor)> {
-    let facts = inspect(to)?;
-    let mut pair = (to.shallow_clone(), from.shallow_clone());
-    for (axis, (&stride, &size)) in (0..).zip(facts.strides().iter().zip(facts.sizes())) {
-        if stride == 0 && size > 1 {
-            pair = (pair.0.f_narrow(axis, 0, 1)?, pair.1.f_narrow(axis, 0, 1)?);
-        }
-    }
-    Ok(pair)
 }

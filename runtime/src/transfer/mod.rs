@@ -17,6 +17,5 @@ mod staged;
 
 pub(crate) use batch::{Job, run};
 pub(crate) use host::Source;
-pub(crate) use joint::writable;
-pub(crate) use overwrite::{Overwrite, assign, contradictions, overwrite};
+pub(crate) use overwrite::{Overwrite, assign, contradictions, overwrite, writable};
 pub(crate) use settle::{Fault, settle};

@@ -41,8 +41,9 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
     }
     for ((device, cast), lane) in lanes {
         if device.is_cpu() {
-            let targets =
-                bytes::host_bytes_mut(&lane.iter().map(|write| write.tensor).collect::<Vec<_>>())?;
+            let mut handles: Vec<_> =
+                lane.iter().map(|write| write.tensor.shallow_clone()).collect();
+            let targets = bytes::host_bytes_mut(&mut handles)?;
             let mut fills = Vec::with_capacity(lane.len());
             for (write, target) in lane.into_iter().zip(targets) {
                 match target {
@@ -102,15 +103,21 @@ fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
 
 /// Copies `values`, which have its shape, into `tensor`, unseen by autograd.
 pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
-    let facts = inspect(tensor)?;
-    let (mut to, mut from) = (tensor.f_detach()?, values.f_detach()?);
-    // libtorch refuses to write an element twice, as it would along an expanded axis.
-    for (axis, (&stride, &size)) in facts.strides().iter().zip(facts.sizes()).enumerate() {
+    let (mut to, from) = writable(&tensor.f_detach()?, &values.f_detach()?)?;
+    Ok(to.f_copy_(&from)?)
+}
+
+/// Handles for a copy into `to` from a tensor of its shape. An axis along which `to` is expanded
+/// is cut to one element, since libtorch refuses to write it.
+pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Tensor, tch::Tensor)> {
+    let facts = inspect(to)?;
+    let mut pair = (to.shallow_clone(), from.shallow_clone());
+    for (axis, (&stride, &size)) in (0..).zip(facts.strides().iter().zip(facts.sizes())) {
         if stride == 0 && size > 1 {
-            (to, from) = (to.f_narrow(axis as i64, 0, 1)?, from.f_narrow(axis as i64, 0, 1)?);
+            pair = (pair.0.f_narrow(axis, 0, 1)?, pair.1.f_narrow(axis, 0, 1)?);
         }
     }
-    Ok(to.f_copy_(&from)?)
+    Ok(pair)
 }
 
 /// The writes whose values would not survive, each with one that shares memory with it. That is

@@ -5,7 +5,8 @@ use std::{mem, ops::Range, sync::Arc};
 use smallvec::SmallVec;
 
 use crate::error::Result;
-use crate::sys::block::{Block, HOST_ALIGNMENT, HUGE_PAGE};
+use crate::sys::block::{Block, HOST_ALIGNMENT};
+use crate::sys::mapping::HUGE_PAGE;
 
 /// The most that small results share, and so the most that one surviving result keeps alive.
 const BUCKET: usize = 1 << 20;
@@ -55,7 +56,7 @@ impl Packing {
         let (total, largest) = sizes
             .clone()
             .fold((0, 0), |(total, largest), size| (size.saturating_add(total), size.max(largest)));
-        let paged = total - largest >= HUGE_PAGE || largest >= 32 << 20;
+        let paged = total - largest >= HUGE_PAGE / 4 || largest >= 32 << 20;
         Self { paged, ..Self::new(sizes, HOST_ALIGNMENT, if paged { usize::MAX } else { BUCKET }) }
     }
 

@@ -12,8 +12,8 @@ use crate::dtype;
 use crate::error::{Error, Result};
 use crate::sys::inspect::inspect;
 use crate::sys::stream::Event;
-use crate::sys::{autograd, backend};
-use crate::tree::Order;
+use crate::sys::{autograd, backend, frozen};
+use crate::tree::{Order, Role};
 
 /// An error, with the positions of the leaves that it is about. The caller knows their paths.
 pub(crate) struct Fault {
@@ -94,6 +94,15 @@ fn transfer(
             let gradient = new.as_ref().unwrap_or(old);
             autograd::set_gradient(owner, Some(gradient))
                 .map_err(|error| Fault::at(*leaf, error))?;
+        }
+    }
+    for (item, result) in items.iter().zip(&results) {
+        let maybe_frozen = item.order.role == Role::Raw && !item.facts.trainable;
+        if let Some(result) = result
+            && maybe_frozen
+            && frozen::is_marked(item.tensor)?
+        {
+            frozen::mark(result)?;
         }
     }
     Ok(results)

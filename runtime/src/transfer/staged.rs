@@ -117,7 +117,7 @@ pub(super) fn upload<L: Link>(uploads: &[Upload<'_>], cast: Cast, link: &mut L) 
     finishing(link, |link| {
         for load in &loads {
             let oldest = if in_flight.len() == RING { in_flight.pop_front() } else { None };
-            let buffer = match oldest {
+            let mut buffer = match oldest {
                 Some((mark, buffer)) => link.wait(mark).map(|()| buffer)?,
                 None => link.buffer(load_len(&loads[0]) * width)?,
             };
@@ -135,8 +135,9 @@ pub(super) fn upload<L: Link>(uploads: &[Upload<'_>], cast: Cast, link: &mut L) 
                     }
                 }
             }
-            let memory =
-                bytes::host_bytes_mut(&[&buffer])?.remove(0).expect("one tensor overlaps no other");
+            let memory = bytes::host_bytes_mut(std::slice::from_mut(&mut buffer))?
+                .remove(0)
+                .expect("one tensor overlaps no other");
             let targets = carve(memory, parts.iter().map(|(bytes, _)| bytes.clone()));
             let mut fills: Vec<_> =
                 targets.zip(&parts).map(|(to, &(_, from))| Fill { to, from }).collect();

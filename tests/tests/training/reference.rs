@@ -1,7 +1,7 @@
 //! PyTorch's results, which `reference.py` writes once a run, and ways to compare with them.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -11,7 +11,7 @@ use typetorch_tests::commands::{checkout, fresh, succeed};
 
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     // A test that runs in a process of its own reads what its parent wrote.
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("training");
+    let folder = std::env::current_exe().unwrap().with_extension("reference");
     if std::env::var_os(ALONE).is_none() {
         std::fs::create_dir_all(&folder).unwrap();
         let python = std::env::var_os("TYPETORCH_PYTHON").expect("`make test` sets up Python");

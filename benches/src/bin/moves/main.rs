@@ -1,7 +1,7 @@
 //! Copies, casts and replicas, against plain tch, PyTorch and the hardware's limit.
 //!
-//! The one argument, if given, is the seed of the drawn model. The medians are also written to
-//! `moves.json` beside the program, for `scripts/chart`.
+//! A number as an argument is the seed of the drawn model, and a word picks the models with it in
+//! their names. The medians are also written to `moves.json` beside the program, for `scripts/chart`.
 
 mod scaling;
 mod work;
@@ -14,7 +14,7 @@ use serde_json::json;
 use typetorch::prelude::*;
 use typetorch_benches::peer::{Peer, python};
 use typetorch_benches::shapes::{self, Model};
-use typetorch_benches::timing::{Millis, race, report, timed, timed_each};
+use typetorch_benches::timing::{Millis, Times, race, report, timed, timed_each};
 
 use crate::work::{Source, Work};
 
@@ -23,7 +23,10 @@ type Plan = Vec<(Work, Option<f64>)>;
 
 fn main() -> Result<()> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
-    let seed = env::args().nth(1).map_or(Ok(now), |seed| seed.parse())?;
+    let (seeds, words): (Vec<_>, Vec<_>) =
+        env::args().skip(1).partition(|word| word.parse::<u64>().is_ok());
+    let seed = seeds.first().map_or(Ok(now), |seed| seed.parse())?;
+    let wanted = |name: &str| words.is_empty() || words.iter().any(|word| name.contains(word));
     let [copy, cast, replicate, upload, download, round_trip, load] = Work::ALL;
     let within_a_tenth = Some(1.0 / 1.1);
     let untargeted = || vec![(copy, None), (cast, None), (upload, None), (download, None)];
@@ -70,7 +73,7 @@ fn main() -> Result<()> {
         println!("skipped on CUDA: no GPU is present");
     }
     let mut rows = Vec::new();
-    for (name, shapes, plan) in models {
+    for (name, shapes, plan) in models.into_iter().filter(|(name, ..)| wanted(name)) {
         let folder = tempfile::tempdir()?;
         let (model, file) = (shapes::model(&shapes), folder.path().join("model.safetensors"));
         model.save(&file)?;
@@ -86,7 +89,7 @@ fn main() -> Result<()> {
         }
     }
     fs::write(env::current_exe()?.with_extension("json"), serde_json::to_string_pretty(&rows)?)?;
-    scaling::run()
+    if wanted("scaling") { scaling::run() } else { Ok(()) }
 }
 
 const CONTENDERS: [&str; 5] = ["typetorch", "tch", "PyTorch", "PyTorch at its best", "the limit"];
@@ -107,20 +110,22 @@ fn compare(
     };
     let [plain, tuned] = peers;
     let mut limit = work.limit(bytes);
-    let time = |work: &mut dyn FnMut() -> Result<Box<dyn std::any::Any>>| match calls {
-        1 => timed(work),
-        _ => timed_each(calls, work),
+    let mut measure = |fresh: bool| {
+        let question = if fresh { "fresh" } else { "again" };
+        race(
+            if bytes < 100 << 20 { 10 } else { 2 },
+            [
+                &mut || time(fresh, calls, || source.ours()),
+                &mut || time(fresh, calls, || source.plain_tch()),
+                &mut || ask(plain, question, calls),
+                &mut || ask(tuned, question, calls),
+                &mut || time(false, calls, &mut limit),
+            ],
+        )
     };
-    let times = race(
-        if bytes < 100 << 20 { 10 } else { 2 },
-        [
-            &mut || time(&mut || Ok(Box::new(source.ours()?))),
-            &mut || time(&mut || Ok(Box::new(source.plain_tch()?))),
-            &mut || ask(plain, "time", calls),
-            &mut || ask(tuned, "time", calls),
-            &mut || time(&mut || Ok(Box::new(limit()))),
-        ],
-    )?;
+    // Tiny work is timed in a loop, so its memory is never fresh.
+    let times = measure(calls == 1)?;
+    let again = if calls == 1 { measure(false)? } else { times };
 
     let (ours, our_peak) = peak(|| source.ours())?;
     let (theirs, their_peak) = peak(|| source.plain_tch())?;
@@ -134,19 +139,48 @@ fn compare(
     let peaks = [our_peak, their_peak, ask(plain, "peak", 1)?, ask(tuned, "peak", 1)?];
 
     println!("\n{title} ({} tensors, {:.1} MiB)", model.len(), bytes as f64 / 1048576.0);
-    for ((name, theirs), index) in CONTENDERS.into_iter().zip(times).zip(0..) {
-        let peak =
-            peaks.get(index).map_or(String::new(), |peak| format!(", host peak {peak:.0} MiB"));
-        let (median, spread, first) =
-            (Millis(theirs.median), theirs.spread * 100.0, Millis(theirs.first));
+    println!(
+        "  {:<20} {:>21} {:>21} {:>10} {:>10}",
+        "", "into fresh memory", "again and again", "first call", "host peak"
+    );
+    for (index, name) in CONTENDERS.into_iter().enumerate() {
+        let cell = |all: &[Times; 5]| {
+            let Times { median, spread, .. } = all[index];
+            format!(
+                "{:>9} ±{:<2.0}% {:>5.2}x",
+                Millis(median),
+                spread * 100.0,
+                median / all[0].median
+            )
+        };
+        let peak = peaks.get(index).map_or(String::new(), |peak| format!("{peak:>6.0} MiB"));
         println!(
-            "  {name:<20} {median:>9} ±{spread:<2.0}% {:>6.2}x, first call {first:>9}{peak}",
-            theirs.median / times[0].median
+            "  {name:<20} {} {} {:>10} {peak}",
+            cell(&times),
+            cell(&again),
+            Millis(times[index].first)
         );
     }
     let faster = if times[1].median < times[2].median { 1 } else { 2 };
     report("the faster peer as it comes", times[0], (CONTENDERS[faster], times[faster]), target);
     Ok(CONTENDERS.into_iter().zip(times).map(|(name, times)| (name, times.median)).collect())
+}
+
+/// Times `work`. With `fresh`, the allocator first gives its free memory back to the system, so
+/// that the result needs new pages, as it does when a program moves a model once.
+fn time<T>(fresh: bool, calls: usize, mut work: impl FnMut() -> Result<T>) -> Result<f64> {
+    if fresh {
+        trim();
+    }
+    if calls == 1 { timed(work) } else { timed_each(calls, || work().unwrap()) }
+}
+
+fn trim() {
+    unsafe extern "C" {
+        safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+    }
+    malloc_trim(0);
+    typetorch::empty_cache().expect("the cache can be emptied");
 }
 
 /// The sum of the results' bits, sixteen at a time.
@@ -164,6 +198,7 @@ fn peak<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
         let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap_or_default();
         Ok(line.trim_end_matches("kB").trim().parse()?)
     };
+    trim();
     fs::write("/proc/self/clear_refs", "5")?;
     let before = status("VmRSS:")?;
     Ok((work()?, (status("VmHWM:")? - before) / 1024.0))

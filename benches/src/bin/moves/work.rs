@@ -60,7 +60,7 @@ impl Work {
     }
 
     /// The same bytes as one copy into memory that is warm, and pinned if a GPU is at the other end.
-    pub fn limit(self, bytes: usize) -> impl FnMut() {
+    pub fn limit(self, bytes: usize) -> impl FnMut() -> Result<()> {
         let buffer = |device: AnyDevice, kind| {
             let buffer = tch::Tensor::ones([bytes as i64 / 4], (kind, device.into()));
             if device == HOST && self.uses_gpu() {
@@ -79,6 +79,7 @@ impl Work {
                 later[0].copy_(&earlier[hop - 1]);
             }
             self.wait();
+            Ok(())
         }
     }
 }

@@ -7,14 +7,17 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 // Queues `to[i].copy_(from[i])` on the current stream; on one GPU that is a few kernels in all.
+// With MPS it blocks, since events are recorded only on CUDA.
 extern "C" char *tt_queue_copies(const at::Tensor *const *to, const at::Tensor *const *from, size_t count) {
   return guarded([&] {
     std::vector<at::Tensor> targets, sources;
+    bool mps = false;
     for (size_t i = 0; i < count; ++i) {
+      mps |= to[i]->is_mps() || from[i]->is_mps();
       targets.push_back(*to[i]);
       sources.push_back(*from[i]);
     }
-    if (count > 0) at::_foreach_copy_(targets, sources, /*non_blocking=*/true);
+    if (count > 0) at::_foreach_copy_(targets, sources, /*non_blocking=*/!mps);
   });
 }
 

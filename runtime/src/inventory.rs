@@ -6,7 +6,7 @@ use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::inspect::{Facts, Id, inspect};
 use crate::tensor::Tensor;
-use crate::tree::{Names, Role, Walk, each_tensor};
+use crate::tree::{Role, Walk, each_tensor};
 
 /// One defined leaf.
 pub(crate) struct Entry {
@@ -35,7 +35,7 @@ impl Entry {
 }
 
 /// The leaves of `model`, in the order of its fields.
-pub(crate) fn inventory(model: &(impl Walk<Names> + ?Sized)) -> Result<Vec<Entry>> {
+pub(crate) fn inventory<M>(model: &(impl Walk<M> + ?Sized)) -> Result<Vec<Entry>> {
     let (mut entries, mut views) = (Vec::<Entry>::new(), Vec::new());
     let mut firsts = FxHashMap::<Id, usize>::default();
     each_tensor(model, |at, leaf| {

@@ -11,4 +11,5 @@ pub use any::AnyDevice;
 pub use backend::Backend;
 pub use replica::Replica;
 pub use status::{BackendStatus, Cause};
-pub use typed::{Cpu, CpuN, Cuda, Device, Mps, Placement, StaticDevice};
+pub(crate) use typed::Placement;
+pub use typed::{Cpu, CpuN, Cuda, Device, Mps, StaticDevice};

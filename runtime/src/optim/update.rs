@@ -181,18 +181,11 @@ fn expect_updatable(parameter: &Facts<'_>, gradient: &Facts<'_>, method: Method)
 /// Which parameters share memory with another, such as a weight and a parameter made from its
 /// transpose. Those are updated one after the other, as in PyTorch.
 fn overlapping(due: &[Due<'_>]) -> Vec<bool> {
-    let mut order: Vec<_> = due.iter().map(|due| due.addresses.start).zip(0..).collect();
-    order.sort_unstable();
+    let spans = due.iter().map(|due| due.addresses.start as i64..due.addresses.end as i64);
     let mut overlaps = vec![false; due.len()];
-    let (mut end, mut furthest) = (0, 0);
-    for (start, index) in order {
-        if start < end {
-            (overlaps[index], overlaps[furthest]) = (true, true);
-        }
-        if due[index].addresses.end > end {
-            (end, furthest) = (due[index].addresses.end, index);
-        }
-    }
+    crate::transfer::sweep(spans.zip(0..).collect(), |a, b| {
+        (overlaps[a], overlaps[b]) = (true, true)
+    });
     overlaps
 }
 

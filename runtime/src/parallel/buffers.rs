@@ -1,5 +1,5 @@
-//! The rule for running statistics: a buffer changes by the mean of the replicas' changes,
-//! weighted by their rows, and rounded if it holds integers.
+//! The rule for running statistics: a buffer becomes the mean of the replicas' values, weighted by
+//! their rows, and rounded if it holds integers. An element that none changed stays exact.
 
 use tch::Kind;
 
@@ -28,7 +28,7 @@ pub(super) fn of_model(layout: &Layout) -> Result<Vec<tch::Tensor>> {
 pub(super) fn of_replica(replica: &dyn Walk<Moves>) -> Result<Vec<tch::Tensor>> {
     let mut leaves = Vec::new();
     each_tensor(replica, |at, leaf| {
-        leaves.extend((!at.transient).then(|| leaf.tch.shallow_clone()));
+        leaves.extend((!at.transient && leaf.tch.defined()).then(|| leaf.tch.shallow_clone()));
         Ok(())
     })?;
     Ok(leaves)
@@ -42,7 +42,8 @@ fn on_host(buffers: Vec<tch::Tensor>) -> Result<Vec<tch::Tensor>> {
         .into_device(Cpu)?)
 }
 
-/// For each buffer, the sum of the replicas' changes times their rows; `None` if none changed it.
+/// For each buffer, two sums over the replicas that changed an element: of its new value times
+/// their rows, and of their rows. `None` if none changed the buffer.
 pub(super) struct Changes(pub Vec<Option<tch::Tensor>>);
 
 impl Changes {
@@ -59,7 +60,7 @@ impl Changes {
                            mark a cache `#[typetorch(transient)]`";
             Error::new(ErrorKind::Shape, message)
         };
-        let entries = || layout.entries.iter().filter(|entry| entry.persistent);
+        let entries = || layout.entries.iter().filter(|entry| !entry.transient);
         if entries().count() != leaves.len() {
             return Err(changed_shape());
         }
@@ -72,11 +73,10 @@ impl Changes {
                 return Err(changed_shape().at(&entry.path));
             }
             if !after.f_equal(before)? {
-                // An infinite element that stays has not changed by NaN.
-                let change = wide(&after)?
-                    .f_sub(&wide(before)?)?
-                    .f_masked_fill(&after.f_eq_tensor(before)?, 0)?;
-                let change = change.f_mul_scalar(rows as f64)?.f_contiguous()?;
+                let kept = after.f_eq_tensor(before)?;
+                let weights = wide(&kept.f_logical_not()?)?.f_mul_scalar(rows as f64)?;
+                let values = wide(&after)?.f_masked_fill(&kept, 0)?.f_mul(&weights)?;
+                let change = tch::Tensor::f_stack(&[values, weights], 0)?.f_contiguous()?;
                 *total = Some(
                     total
                         .take()
@@ -102,17 +102,21 @@ impl Changes {
         )
     }
 
-    /// Writes the mean changes into the model's buffers. `rows` is the whole batch's.
+    /// Writes the means into the model's buffers. `rows` is the whole batch's.
     pub fn apply(&self, layout: &Layout, before: &[tch::Tensor], rows: f64) -> Result<()> {
         for ((position, before), total) in layout.positions(Class::Buffer).zip(before).zip(&self.0)
         {
             let Some(total) = total else { continue };
-            let mut after = wide(before)?.f_add(&total.f_div_scalar(rows)?)?;
+            let (values, weights) = (total.f_get(0)?, total.f_get(1)?);
+            // An infinite old value that every replica replaced must not come in as infinity times 0.
+            let others = weights.f_neg()?.f_add_scalar(rows)?;
+            let kept = wide(before)?.f_masked_fill(&others.f_eq(0)?, 0)?.f_mul(&others)?;
+            let mut after = values.f_add(&kept)?.f_div_scalar(rows)?;
             if !before.f_is_floating_point()? {
                 after = after.f_round()?;
             }
             let after =
-                before.f_where_self(&total.f_eq(0)?, &after.f_to_kind(before.f_kind()?)?)?;
+                before.f_where_self(&weights.f_eq(0)?, &after.f_to_kind(before.f_kind()?)?)?;
             assign(&layout.entries[position].tensor, &after)?;
         }
         Ok(())

@@ -28,7 +28,7 @@ pub trait GatherFrom<Shards>: Device {
 }
 
 #[diagnostic::do_not_recommend]
-impl<D: Device, X: Divisible<D> + Walk<Moves>> GatherFrom<Vec<X>> for D {
+impl<D: Device, X: Divisible<D>> GatherFrom<Vec<X>> for D {
     type Whole = X::Shard;
 
     fn whole(self, shards: &Vec<X>) -> Result<X::Shard> {
@@ -219,6 +219,7 @@ fn join(column: Vec<NodeMut<'_>>, axis: Option<usize>, memo: &mut Memo) -> Resul
                 memo.insert(key.clone(), (whole, parts));
             }
             if let Some((whole, _)) = memo.get(&key) {
+                tensors[0].spec.check_shape(whole)?;
                 *tensors[0].tch = whole.shallow_clone();
             }
         }

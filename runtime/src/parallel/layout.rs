@@ -2,14 +2,16 @@
 
 use std::hash::BuildHasher;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxBuildHasher;
 
 use super::World;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
+use crate::inventory::inventory;
+use crate::sys::frozen;
 use crate::sys::inspect::{Id, inspect};
 use crate::transfer::assign;
-use crate::tree::{Moves, Walk, each_tensor};
+use crate::tree::{Moves, Role, Walk, each_tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
@@ -19,7 +21,7 @@ pub(super) enum Class {
     Buffer,
     /// Handed to the replicas, and never taken back.
     Transient,
-    /// Undefined, a second handle or a stored view: it needs no care of its own.
+    /// A second handle or a stored view: it needs no care of its own.
     Follower,
 }
 
@@ -28,13 +30,15 @@ pub(super) struct Entry {
     pub class: Class,
     /// A handle on the model's own tensor.
     pub tensor: tch::Tensor,
-    pub persistent: bool,
+    pub transient: bool,
+    /// The position of the leaf that it follows, or its own.
+    pub leader: usize,
 }
 
 /// Changes if a leaf is replaced, frozen or unfrozen.
 type Identity = (Id, Id, bool);
 
-/// A model's leaves, in walking order.
+/// A model's defined leaves, in walking order.
 pub(super) struct Layout {
     pub entries: Vec<Entry>,
     identities: Vec<Identity>,
@@ -56,51 +60,48 @@ fn identities(model: &dyn Walk<Moves>) -> Result<Vec<Identity>> {
 
 impl Layout {
     pub fn of(model: &dyn Walk<Moves>) -> Result<Self> {
-        let mut parameters = FxHashMap::default();
-        each_tensor(model, |at, leaf| {
-            if leaf.is_parameter()? {
-                parameters.entry(inspect(leaf.tch)?.id).or_insert_with(|| at.to_string());
-            }
-            Ok(())
-        })?;
-
-        let (mut entries, mut description, mut seen) =
-            (Vec::new(), String::new(), FxHashMap::<Id, String>::default());
-        each_tensor(model, |at, leaf| {
-            let (facts, path) = (inspect(leaf.tch)?, at.to_string());
-            let parameter = parameters.contains_key(&facts.id);
-            let leader = seen.get(&facts.id).or(parameters.get(&facts.base).filter(|_| !parameter));
-            let class = match () {
-                () if leader.is_some() || !facts.defined() => Class::Follower,
-                () if parameter && !facts.strided => {
+        let (leaves, mut description) = (inventory(model)?, String::new());
+        let mut entries = Vec::with_capacity(leaves.len());
+        for leaf in &leaves {
+            let (facts, path) = (leaf.facts()?, &leaf.path);
+            let leader = leaf.tie.or(leaf.view_of).map(|leader| &leaves[leader].path);
+            let class = match (leader, leaf.parameter) {
+                (Some(_), _) => Class::Follower,
+                (_, true) if !facts.strided => {
                     return Err(Error::new(
                         ErrorKind::Invalid,
                         "a replica's parameter cannot be sparse",
-                    ));
+                    )
+                    .at(path));
                 }
-                () if parameter && facts.trainable => Class::Trainable,
-                () if parameter => Class::Frozen,
-                () if at.transient || !facts.strided => Class::Transient,
-                () => Class::Buffer,
+                (_, true) if facts.trainable => Class::Trainable,
+                (_, true) => Class::Frozen,
+                _ if leaf.role == Role::Raw && frozen::is_marked(&leaf.tensor)? => Class::Frozen,
+                _ if leaf.transient || !facts.strided => Class::Transient,
+                _ => Class::Buffer,
             };
-            match (class, leader) {
-                (Class::Transient, _) | (Class::Follower, None) => {}
-                (_, Some(leader)) => description += &format!("{path:?}, tied to {leader:?}\n"),
-                _ => {
-                    let (kind, class) =
-                        (dtype::name(facts.kind()?), format!("{class:?}").to_lowercase());
-                    description += &format!("{path:?}, {class} {kind} {:?}\n", facts.sizes());
-                }
+            if let Some(leader) = leader {
+                description += &format!(
+                    "{path:?}, tied to {leader:?}
+"
+                );
+            } else if class != Class::Transient {
+                let (kind, class) =
+                    (dtype::name(facts.kind()?), format!("{class:?}").to_lowercase());
+                description += &format!(
+                    "{path:?}, {class} {kind} {:?}
+",
+                    facts.sizes()
+                );
             }
-            seen.entry(facts.id).or_insert_with(|| path.clone());
             entries.push(Entry {
-                path,
+                path: path.clone(),
                 class,
-                tensor: leaf.tch.shallow_clone(),
-                persistent: !at.transient,
+                tensor: leaf.tensor.shallow_clone(),
+                transient: leaf.transient,
+                leader: leaf.view_of.or(leaf.tie).unwrap_or(entries.len()),
             });
-            Ok(())
-        })?;
+        }
         let fingerprint = FxBuildHasher.hash_one(&description) as u32;
         Ok(Self { entries, identities: identities(model)?, description, fingerprint })
     }

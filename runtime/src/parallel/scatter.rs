@@ -54,12 +54,12 @@ pub trait ScatterTo<X> {
 }
 
 /// A batch that can be cut into any number of shards: the bound for code that is generic over it.
-pub trait Divisible<D = AnyDevice>: Sized {
+pub trait Divisible<D = AnyDevice>: Walk<Moves> + Sized {
     /// One shard on `D`. A static batch axis has become `Batch`.
     type Shard: ToDevice + Retag<Self>;
 }
 
-impl<D, X: Rewrite<Share<D>, Out: ToDevice + Retag<X>>> Divisible<D> for X {
+impl<D, X: Walk<Moves> + Rewrite<Share<D>, Out: ToDevice + Retag<X>>> Divisible<D> for X {
     type Shard = X::Out;
 }
 

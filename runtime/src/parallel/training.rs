@@ -1,6 +1,7 @@
 //! A data-parallel training step: run the replicas, agree on the totals, and sum the gradients.
 
 use super::buffers::{self, Changes};
+use super::collective::{Collective, Local};
 use super::layout::Class;
 use super::runner::{On, from_closure};
 use super::worker::Worker;
@@ -11,7 +12,9 @@ use crate::moves::ToDevice;
 use crate::optim::Optimizer;
 use crate::parameters::Parameters;
 use crate::sys::autograd::recording;
+use crate::sys::inspect::inspect;
 use crate::sys::stream::Event;
+use crate::tree::{Moves, Walk, each_tensor};
 
 /// Totals over replicas, ranks and accumulated batches.
 #[derive(Clone, Copy, Default)]
@@ -118,6 +121,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         loss: impl Fn(Replica<'static>, &On<'static, M>, On<'static, X::Shard>) -> Result<Loss, Failure>
         + Sync,
     ) -> Result<Pass> {
+        refuse_gradients(batch)?;
         self.follow_model()?;
         if self.progress.is_none() {
             self.workers.iter_mut().try_for_each(|worker| worker.clear_gradients(&self.layout))?;
@@ -181,7 +185,10 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
                 pass.changes.0.iter_mut().zip(&pass.buffers).zip(flags)
             {
                 if anywhere && change.is_none() {
-                    *change = Some(tch::Tensor::f_zeros(buffer.size(), tch::kind::DOUBLE_CPU)?);
+                    *change = Some(tch::Tensor::f_zeros(
+                        [vec![2], buffer.size()].concat(),
+                        tch::kind::DOUBLE_CPU,
+                    )?);
                 }
             }
         }
@@ -200,33 +207,51 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         if last {
-            let weights: Vec<_> = self
-                .workers
-                .iter()
-                .map(|worker| (worker.unit / progress.divisor(), worker.device))
-                .collect();
-            let mut all = self
-                .workers
-                .iter_mut()
-                .map(|worker| worker.buckets(&self.layout))
-                .collect::<Result<Vec<_>>>()?;
-            self.crew.run(
-                all.iter_mut().zip(weights).collect(),
-                |(buckets, (weight, device))| {
-                    recording(false, || buckets.pack(weight))?;
-                    Event::now(device.to_any())?.wait()
-                },
-            )?;
-            let across = |bucket: usize| all.iter().map(|buckets| &buckets.flat[bucket]).collect();
-            self.world.exchange(|collective| {
-                collective.sum(&(0..all[0].flat.len()).map(across).collect::<Vec<_>>())
-            })?;
-            all[0].install(pass.used.into_iter())?;
+            self.sum_gradients(progress.divisor(), pass.used)?;
         }
         pass.changes.sum_over(&self.world)?;
         pass.changes.apply(&self.layout, &pass.buffers, pass.rows)?;
         Ok(progress)
     }
+
+    /// Gives the model's `used` parameters the sum of all replicas' gradients, over `divisor`.
+    fn sum_gradients(&mut self, divisor: f64, used: Vec<bool>) -> Result<()> {
+        let weights: Vec<_> =
+            self.workers.iter().map(|worker| (worker.unit / divisor, worker.device)).collect();
+        let all = self.workers.iter_mut().map(|worker| worker.buckets(&self.layout));
+        let mut all = all.collect::<Result<Vec<_>>>()?;
+        let packed =
+            self.crew.run(all.iter_mut().zip(weights).collect(), |(buckets, (weight, device))| {
+                recording(false, || buckets.pack(weight))?;
+                Event::now(device.to_any())?.wait()
+            });
+        let across = |bucket: usize| all.iter().map(|buckets| &buckets.flat[bucket]).collect();
+        let summed =
+            packed.and_then(|_| Local.sum(&(0..all[0].flat.len()).map(across).collect::<Vec<_>>()));
+
+        // A rank that has just run out of memory still takes part, or the others would wait for it.
+        let failures = tch::Tensor::f_from_slice(&[f32::from(summed.is_err())])?;
+        let buckets: Vec<_> =
+            all[0].flat.iter().chain([&failures]).map(|bucket| vec![bucket]).collect();
+        self.world.exchange(|collective| collective.sum(&buckets))?;
+        if failures.f_double_value(&[0])? > 0.0 {
+            self.world.agree(summed)?;
+        }
+        all[0].install(used.into_iter())
+    }
+}
+
+/// Each replica runs its own backward pass, at its own scale, so none may reach beyond its shard.
+fn refuse_gradients(batch: &impl Walk<Moves>) -> Result<()> {
+    each_tensor(batch, |_, leaf| {
+        let facts = inspect(leaf.tch)?;
+        if facts.computed || facts.trainable {
+            let message = "a tensor of the batch requires a gradient, which replicas do not pass back: \
+                           `detach()` it, or make what computed it part of the model";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        Ok(())
+    })
 }
 
 /// Adds the gradient of one shard's loss to its replica's.

@@ -7,13 +7,13 @@ use super::buckets::Buckets;
 use super::layout::{Class, Layout};
 use crate::device::{AnyDevice, Device, Replica};
 use crate::error::Result;
+use crate::inventory::inventory;
 use crate::moves::{Staging, ToDevice, transfer};
 use crate::sealed::Token;
 use crate::sys::autograd::{recording, set_gradient};
-use crate::sys::inspect::inspect;
 use crate::sys::stream::{Event, queue_copies};
 use crate::transfer::writable;
-use crate::tree::{Copying, Path, Request, each_tensor, each_tensor_mut};
+use crate::tree::{Copying, Moves, Path, Request, each_tensor_mut};
 
 pub(super) struct Worker {
     /// Any lifetime would do: what matters is that the user's closure must accept them all.
@@ -39,32 +39,12 @@ impl Worker {
         device: AnyDevice,
         first: bool,
     ) -> Result<Self> {
-        let mut leaves: Vec<_> =
-            layout.entries.iter().map(|entry| entry.tensor.shallow_clone()).collect();
-        if first {
-            let unshared: Vec<_> =
-                layout.positions(Class::Buffer).chain(layout.positions(Class::Transient)).collect();
-            let originals: Vec<_> = unshared
-                .iter()
-                .map(|&position| leaves[position].f_detach())
-                .collect::<Result<_, _>>()?;
-            let copies: Vec<tch::Tensor> = transfer(&originals, Request::STAY)?;
-            let mut replaced = rustc_hash::FxHashMap::default();
-            for (position, copy) in unshared.into_iter().zip(copies) {
-                replaced.insert(inspect(&leaves[position])?.id, copy);
-            }
-            for leaf in &mut leaves {
-                if let Some(copy) = replaced.get(&inspect(leaf)?.id) {
-                    *leaf = copy.shallow_clone();
-                }
-            }
+        let leaves = if first {
+            shared_leaves(layout)?
         } else {
-            leaves.clear();
-            each_tensor(&recording(false, || model.to_device(device))?, |_, leaf| {
-                leaves.push(leaf.tch.shallow_clone());
-                Ok(())
-            })?;
-        }
+            let copy = recording(false, || model.to_device(device))?;
+            inventory::<Moves>(&copy)?.into_iter().map(|entry| entry.tensor).collect()
+        };
         let pairs = |classes: &[Class]| {
             let positions = classes.iter().flat_map(|&class| layout.positions(class));
             let pair = |position: usize| {
@@ -92,7 +72,9 @@ impl Worker {
         )?;
         let mut leaves = self.leaves.iter();
         each_tensor_mut(&mut replica, |_, leaf| {
-            *leaf.tch = leaves.next().expect("the layout fits the model").shallow_clone();
+            if leaf.tch.defined() {
+                *leaf.tch = leaves.next().expect("the layout fits the model").shallow_clone();
+            }
             Ok(())
         })?;
         Ok(replica)
@@ -121,4 +103,23 @@ impl Worker {
             none => none.insert(Buckets::new(layout.positions(Class::Trainable).map(pair))?),
         })
     }
+}
+
+/// The model's own parameters and views of them, and copies of its other leaves.
+fn shared_leaves(layout: &Layout) -> Result<Vec<tch::Tensor>> {
+    let mut leaves: Vec<_> =
+        layout.entries.iter().map(|entry| entry.tensor.shallow_clone()).collect();
+    let unshared = |leaf: usize| {
+        matches!(
+            layout.entries[layout.entries[leaf].leader].class,
+            Class::Buffer | Class::Transient
+        )
+    };
+    let positions: Vec<_> = (0..leaves.len()).filter(|&leaf| unshared(leaf)).collect();
+    let originals: Vec<_> = positions.iter().map(|&leaf| leaves[leaf].shallow_clone()).collect();
+    let copies: Vec<tch::Tensor> = recording(false, || transfer(&originals, Request::STAY))?;
+    for (leaf, copy) in positions.into_iter().zip(copies) {
+        leaves[leaf] = copy;
+    }
+    Ok(leaves)
 }

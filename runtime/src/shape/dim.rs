@@ -18,6 +18,7 @@ pub trait Dim:
     SealedDim + BroadcastDim<Self, Out = Self> + BroadcastDim<One, Out = Self> + Sized + 'static
 {
     /// What the type says about the axis.
+    #[doc(hidden)]
     const SPEC: AxisSpec;
 
     /// The axis without its name: a [`Const`], or [`Dyn`].

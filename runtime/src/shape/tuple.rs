@@ -19,6 +19,7 @@ pub trait Shape:
     + 'static
 {
     /// The axes, unless even their number is known only at run time.
+    #[doc(hidden)]
     const AXES: Option<&'static [AxisSpec]>;
 
     /// This shape with `X` as a new last axis. A seventh axis makes it [`AnyShape`].

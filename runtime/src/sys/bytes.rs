@@ -60,7 +60,9 @@ impl<'a> Facts<'a> {
 
     /// The elements of a dense tensor as a vector, in the order of its strides.
     pub fn flat(&self) -> Result<tch::Tensor> {
-        self.alias(self.kind()?, self.offset as usize, self.elements as usize)
+        // An empty view may start past the end of its storage.
+        let offset = if self.elements == 0 { 0 } else { self.offset as usize };
+        self.alias(self.kind()?, offset, self.elements as usize)
     }
 }
 

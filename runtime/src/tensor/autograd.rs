@@ -7,12 +7,12 @@ use crate::dtype::{DType, Float};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::Shape;
 use crate::shape::same::SameShape;
+use crate::sys::autograd::recording;
 use crate::sys::inspect::inspect;
 
 /// Runs `body` without recording gradients on this thread, and restores the mode even on a panic.
 pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
-    let _restore = tch::no_grad_guard();
-    body()
+    recording(false, body)
 }
 
 /// Seeds libtorch's generators on every device. The samples are PyTorch's for the same seed.

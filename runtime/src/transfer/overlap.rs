@@ -104,7 +104,7 @@ impl Sets {
 }
 
 /// Calls `meet` on enough pairs of intersecting ranges to connect all that intersect.
-fn sweep(mut ranges: Vec<(Range<i64>, usize)>, mut meet: impl FnMut(usize, usize)) {
+pub(crate) fn sweep(mut ranges: Vec<(Range<i64>, usize)>, mut meet: impl FnMut(usize, usize)) {
     ranges.sort_unstable_by_key(|(range, _)| range.start);
     let (mut end, mut owner) = (i64::MIN, 0);
     for (range, index) in ranges {

@@ -12,7 +12,7 @@ use super::custom::{self, Leaf};
 use super::rows::Rows;
 use super::{Context, Cut, Label, Node, NodeMut, Path, Retag, Visit, VisitMut, Walk};
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 pub enum Field<'a, M> {
     Tree(Label, &'a dyn Walk<M>),
@@ -202,7 +202,12 @@ impl<M> AsTree<M> {
         at: &Path<'_>,
         cx: Context<'_>,
     ) -> Result<B> {
-        B::retag(field, &at.field(label)?, cx)
+        let at = at.field(label)?;
+        if label.is_split() && B::is_inert() && matches!(cx.request.cut, Cut::Shard(_)) {
+            let message = "it is marked `split`, but of plain data only a `Vec`, `VecDeque` or boxed slice can be";
+            return Err(Error::new(ErrorKind::Invalid, message).at(at));
+        }
+        B::retag(field, &at, cx)
     }
 }
 

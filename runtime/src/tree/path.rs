@@ -61,6 +61,10 @@ impl Label {
         Self { batching: Some(Batching::Split), ..self }
     }
 
+    pub(crate) fn is_split(self) -> bool {
+        self.batching == Some(Batching::Split)
+    }
+
     pub const fn copy(self) -> Self {
         Self { batching: Some(Batching::Copy), ..self }
     }

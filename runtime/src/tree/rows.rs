@@ -42,16 +42,27 @@ impl Cut<'_> {
                     _ => part,
                 }
             }
+            _ if spec.axes == leaf.spec.axes => return Ok(leaf.tch.shallow_clone()),
             _ => leaf.tch.shallow_clone(),
         };
-        if spec.axes != leaf.spec.axes && !shape::admits(spec.axes, inspect(&part)?.sizes()) {
-            let (expected, found) = (shape::describe(spec.axes), part.size());
-            return Err(Error::new(
-                ErrorKind::Shape,
-                format!("expected shape {expected}, found {found:?}"),
-            ));
-        }
+        spec.check_shape(&part)?;
         Ok(part)
+    }
+}
+
+impl Spec {
+    /// Refuses a tensor whose shape a leaf of this type cannot have.
+    pub(crate) fn check_shape(&self, tensor: &tch::Tensor) -> Result<()> {
+        let facts = inspect(tensor)?;
+        if shape::admits(self.axes, facts.sizes()) {
+            return Ok(());
+        }
+        let (expected, found) = (shape::describe(self.axes), facts.sizes());
+        let message = format!(
+            "it would have shape {found:?}, but its type says {expected}: an axis that changes must be \
+             `Batch`, `Dyn` or a parameter marked `#[typetorch(batch)]`"
+        );
+        Err(Error::new(ErrorKind::Shape, message))
     }
 }
 
@@ -130,6 +141,22 @@ macro_rules! lists {
     )*};
 }
 lists!(Vec VecDeque);
+
+impl<T: Clone + Sync + 'static> Rows for Box<[T]> {
+    fn count(&self) -> Option<usize> {
+        Some(self.len())
+    }
+
+    fn append(&mut self, other: &mut dyn Rows) {
+        if let Some(other) = (other as &mut dyn Any).downcast_mut::<Self>() {
+            *self = [&**self, other].concat().into();
+        }
+    }
+
+    fn select(&self, rows: Range<usize>) -> Self {
+        self[rows].into()
+    }
+}
 
 impl<T: Rows> Rows for Option<T> {
     fn count(&self) -> Option<usize> {

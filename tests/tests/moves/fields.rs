@@ -215,3 +215,12 @@ fn boxed_layers_move_and_never_miss_a_cast() {
     let error = model.to_dtype::<f16>().err().unwrap();
     assert_eq!((error.kind(), error.path()), (ErrorKind::DType, Some("layers.1")));
 }
+
+#[test]
+fn a_frozen_raw_tensor_can_be_unfrozen_after_a_move() {
+    let mut layer = ((raw(&[2]).set_requires_grad(true), raw(&[2])),);
+    layer.freeze("0").unwrap();
+    let mut moved = layer.to_device(CpuN::<1>).unwrap();
+    moved.unfreeze("0").unwrap();
+    assert_eq!(names(&moved), ["0.0"]);
+}

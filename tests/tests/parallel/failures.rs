@@ -78,3 +78,11 @@ fn missing_devices_are_an_error() {
     let absent = DataParallel::new(net(0), [AnyDevice::Cpu(0), AnyDevice::Cuda(99)]);
     assert_eq!(absent.err().unwrap().kind(), ErrorKind::Unavailable);
 }
+
+#[test]
+fn a_batch_that_requires_a_gradient_is_refused() {
+    let mut parallel = DataParallel::new(net(0), cpus(2)).unwrap();
+    let mut batch = data(0, 4);
+    batch.x = batch.x.with_grad();
+    assert_eq!(parallel.backward(&batch, loss(Reduction::Mean)).unwrap_err().path(), Some("x"));
+}

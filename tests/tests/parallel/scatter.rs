@@ -181,3 +181,29 @@ fn mismatched_shards_are_an_error_with_the_fields_path() {
     }
     assert!(Vec::<Data<Cpu>>::new().gather(Cpu).is_err());
 }
+
+#[test]
+fn a_mark_cannot_split_what_the_type_fixes() {
+    #[derive(ToDevice)]
+    struct Marked<F> {
+        data: Data<Cpu>,
+        #[typetorch(split)]
+        field: F,
+    }
+    #[derive(ToDevice)]
+    struct Fixed(#[typetorch(split)] Rows<4, Cpu>);
+
+    let fixed = || Fixed(Tensor::ones(Cpu));
+    assert_eq!(fixed().scatter((Cpu, Cpu)).err().unwrap().kind(), ErrorKind::Shape);
+    assert_eq!((fixed(), fixed()).gather(Cpu).err().unwrap().kind(), ErrorKind::Shape);
+    let array = Marked { data: data(0, 2), field: ["a", "b"] };
+    assert_eq!(array.scatter((Cpu, Cpu)).err().unwrap().path(), Some("field"));
+}
+
+#[test]
+fn an_empty_shard_of_a_view_goes_to_every_device() {
+    let row = Tensor::<S2<1, 5>, f32, Cpu>::ones(Cpu).narrow(Last, 1, Const::<4>);
+    for device in devices() {
+        assert_eq!(row.scatter((device, device)).unwrap().gather(Cpu).unwrap().to_vec(), [1.0; 4]);
+    }
+}

@@ -85,7 +85,7 @@ fn constant_buffers_stay_exact_replaced_ones_merge_and_caches_are_left_alone() {
     let model = Model {
         weight: ones(),
         mask: Tensor::from_array(mask, Cpu),
-        level: RefCell::new(Tensor::zeros(Cpu)),
+        level: RefCell::new(Tensor::full(f64::INFINITY, Cpu)),
         cache: RefCell::default(),
     };
     let mut parallel = DataParallel::new(model, cpus(3)).unwrap();

@@ -41,3 +41,9 @@ extern "C" void tt_event_free(c10::Event *event) { delete event; }
 extern "C" char *tt_on_threads(int64_t threads, void (*work)(const void *), const void *context) {
   return guarded([&] { at::parallel_for(0, threads, 1, [&](int64_t, int64_t) { work(context); }); });
 }
+
+extern "C" void tt_dismiss_threads() {
+#ifdef _OPENMP
+  omp_pause_resource_all(omp_pause_soft);
+#endif
+}

@@ -83,8 +83,8 @@ fn models(name: &str, shapes: &[Vec<i64>]) -> Result<()> {
     let optimizer = nn::Sgd::default().build(&store, 0.1)?;
     compare(
         "clip_gradient_norm",
-        || model.clip_gradient_norm(1.0).unwrap(),
-        || optimizer.clip_grad_norm(1.0),
+        || model.clip_gradient_norm(1e9).unwrap(),
+        || optimizer.clip_grad_norm(1e9),
     )?;
     let toggle = || model.freeze("**").and_then(|()| model.unfreeze("**")).unwrap();
     compare("freeze and unfreeze", toggle, || (store.freeze(), store.unfreeze()))?;

@@ -7,6 +7,7 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::threads;
 
 /// One long-lived thread for each device. A lone replica runs on the caller's thread.
 pub(super) struct Crew {
@@ -71,6 +72,9 @@ impl Crew {
             };
             Err(Error::new(kind, format!("replica {index}, on {}, {what}", self.devices[index])))
         };
+        if self.devices.iter().filter(|device| device.is_cpu()).count() > 1 {
+            threads::dismiss();
+        }
         match &self.pool {
             Some(pool) => pool.broadcast(|thread| run(thread.index())).into_iter().collect(),
             None => Ok(vec![run(0)?]),

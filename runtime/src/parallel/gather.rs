@@ -9,6 +9,7 @@ use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::{Rewrite, Staging, ToDevice};
 use crate::sys::inspect::{Id, inspect};
+use crate::transfer::allocate;
 use crate::tree::{
     Copying, Cut, Moves, Node, NodeMut, Path, Request, Retag, Role, Walk, batch_axis, each_tensor,
 };
@@ -266,7 +267,18 @@ fn concatenate(parts: &[tch::Tensor], axis: Option<usize>) -> Result<tch::Tensor
         }
     }
     Ok(match axis {
-        Some(axis) => tch::Tensor::f_cat(parts, axis as i64)?,
+        Some(axis) if !first.strided || parts.iter().any(tch::Tensor::requires_grad) => {
+            tch::Tensor::f_cat(parts, axis as i64)?
+        }
+        Some(axis) => {
+            let mut sizes = first.sizes().to_vec();
+            sizes[axis] = parts.iter().map(|part| part.size()[axis]).sum();
+            tch::Tensor::f_cat_out(
+                &allocate(&sizes, first.kind()?, first.device()?)?,
+                parts,
+                axis as i64,
+            )?
+        }
         None => parts[0].f_to_device_(parts[0].device(), first.kind()?, false, true)?,
     })
 }

@@ -143,7 +143,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
     {
         self.follow_model()?;
         // With no rows at all, the first replica still runs, so that the result has its shape.
-        let results = self.run(batch, 1, |worker, model, shard| {
+        let results = self.run(batch, 1, |worker, model, shard, _| {
             recording(false, || forward(worker.device, model, shard)).map_err(from_closure)
         })?;
         self.crew.devices[0].whole(&results.into_iter().map(|(result, _)| result).collect())
@@ -173,17 +173,17 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         &mut self,
         batch: &X,
         at_least: usize,
-        work: impl Fn(&mut Worker, &On<'static, M>, On<'static, X::Shard>) -> Result<O> + Sync,
+        work: impl Fn(&mut Worker, &On<'static, M>, On<'static, X::Shard>, Part) -> Result<O> + Sync,
     ) -> Result<Vec<(O, usize)>> {
         let (home, count) = (self.crew.devices[0], self.workers.len());
         let _reseeded = self.reseed()?;
         let (shards, rows) = over_list(batch, &self.crew.devices, Copying::IfNeeded)?;
         let mut inputs = Vec::with_capacity(count);
         for (index, (worker, shard)) in self.workers.iter_mut().zip(shards).enumerate() {
-            let rows = share(rows, index, count).len();
-            let runs = rows > 0 || index < at_least;
+            let part = Part { rows: share(rows, index, count).len(), of: rows };
+            let runs = part.rows > 0 || index < at_least;
             inputs.push(if runs {
-                Some((worker.replica(&self.model)?, worker, shard, rows))
+                Some((worker.replica(&self.model)?, worker, shard, part))
             } else {
                 None
             });
@@ -191,15 +191,16 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         // The replicas' threads are not on the caller's stream.
         Event::now(home)?.wait()?;
         let results = self.crew.run(inputs, |input| {
-            let Some((replica, worker, shard, rows)) = input else { return Ok(None) };
+            let Some((replica, worker, shard, part)) = input else { return Ok(None) };
             worker.refresh(home)?;
             let result = work(
                 worker,
                 &replica,
                 transfer(&shard, Request::to(worker.device, Copying::Never))?,
+                part,
             )?;
             Event::now(worker.device.to_any())?.wait()?;
-            Ok(Some((result, rows)))
+            Ok(Some((result, part.rows)))
         })?;
         Ok(results.into_iter().flatten().collect())
     }
@@ -220,6 +221,13 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         let seed = |device| rustc_hash::FxBuildHasher.hash_one((drawn, self.world.rank(), device));
         generators.into_iter().map(|device| Reseeded::new(device, seed(device))).collect()
     }
+}
+
+/// A shard's rows, and those of this process's whole batch.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    pub rows: usize,
+    pub of: usize,
 }
 
 /// The replicas' results `Y`, joined.

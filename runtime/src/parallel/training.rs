@@ -3,7 +3,7 @@
 use super::buffers::{self, Changes};
 use super::collective::{Collective, Local};
 use super::layout::Class;
-use super::runner::{On, from_closure};
+use super::runner::{On, Part, from_closure};
 use super::worker::Worker;
 use super::{DataParallel, Divisible, Failure, Loss};
 use crate::device::{Device, Replica};
@@ -108,7 +108,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             self.agree(pass).and_then(|pass| recording(false, || self.finish(pass, earlier, last)));
         if finished.is_err() {
             // The first replica's gradients are the model's, and half of one must not be stepped on.
-            self.workers[0].clear_gradients(&self.layout)?;
+            self.workers[0].buckets()?.install(std::iter::repeat(false))?;
         }
         let progress = finished?;
         self.progress = (!last).then_some(progress);
@@ -124,11 +124,18 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         refuse_gradients(batch)?;
         self.follow_model()?;
         if self.progress.is_none() {
-            self.workers.iter_mut().try_for_each(|worker| worker.clear_gradients(&self.layout))?;
+            self.workers.iter_mut().for_each(Worker::forget_gradients);
         }
-        let results = self.run(batch, 0, |worker, model, shard| {
+        let ranks = self.world.size() as f64;
+        let results = self.run(batch, 0, |worker, model, shard, part| {
+            worker.buckets()?.open()?;
             let progress = recording(true, || {
-                backward(loss(worker.device, model, shard).map_err(from_closure)?, worker)
+                backward(
+                    loss(worker.device, model, shard).map_err(from_closure)?,
+                    worker,
+                    part,
+                    ranks,
+                )
             })?;
             Ok((progress, buffers::of_replica(model)?))
         })?;
@@ -143,7 +150,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             pass.changes.add(&self.layout, &pass.buffers, leaves, rows)?;
         }
         for worker in &mut self.workers {
-            for (anywhere, here) in pass.used.iter_mut().zip(worker.buckets(&self.layout)?.used()) {
+            for (anywhere, here) in pass.used.iter_mut().zip(worker.buckets()?.used()) {
                 *anywhere |= here?;
             }
         }
@@ -216,28 +223,39 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
 
     /// Gives the model's `used` parameters the sum of all replicas' gradients, over `divisor`.
     fn sum_gradients(&mut self, divisor: f64, used: Vec<bool>) -> Result<()> {
-        let weights: Vec<_> =
-            self.workers.iter().map(|worker| (worker.unit / divisor, worker.device)).collect();
-        let all = self.workers.iter_mut().map(|worker| worker.buckets(&self.layout));
-        let mut all = all.collect::<Result<Vec<_>>>()?;
-        let packed =
-            self.crew.run(all.iter_mut().zip(weights).collect(), |(buckets, (weight, device))| {
-                recording(false, || buckets.pack(weight))?;
-                Event::now(device.to_any())?.wait()
-            });
-        let across = |bucket: usize| all.iter().map(|buckets| &buckets.flat[bucket]).collect();
-        let summed =
-            packed.and_then(|_| Local.sum(&(0..all[0].flat.len()).map(across).collect::<Vec<_>>()));
+        let summed = self.sum_locally(divisor);
 
-        // A rank that has just run out of memory still takes part, or the others would wait for it.
-        let failures = tch::Tensor::f_from_slice(&[f32::from(summed.is_err())])?;
-        let buckets: Vec<_> =
-            all[0].flat.iter().chain([&failures]).map(|bucket| vec![bucket]).collect();
-        self.world.exchange(|collective| collective.sum(&buckets))?;
-        if failures.f_double_value(&[0])? > 0.0 {
-            self.world.agree(summed)?;
+        let first = self.workers[0].buckets()?;
+        match first.flag()?.filter(|_| self.world.size() > 1) {
+            None => summed?,
+            // A rank that has just run out of memory still takes part, or the others would wait for it.
+            Some(mut failures) => {
+                drop(failures.f_fill_(i64::from(summed.is_err()))?);
+                let buckets: Vec<_> = first.flat.iter().map(|bucket| vec![bucket]).collect();
+                self.world.exchange(|collective| collective.sum(&buckets))?;
+                if failures.f_is_nonzero()? {
+                    self.world.agree(summed)?;
+                }
+            }
         }
-        all[0].install(used.into_iter())
+        first.install(used.into_iter())
+    }
+
+    /// Leaves this process's share of the gradient in the first replica's buckets.
+    fn sum_locally(&mut self, divisor: f64) -> Result<()> {
+        self.workers[0].buckets()?.open()?;
+        let factor =
+            |worker: &Worker| Some(worker.unit / divisor).filter(|&f| f != 0.0 && f != 1.0);
+        if self.workers.iter().any(|worker| factor(worker).is_some()) {
+            self.crew.run(self.workers.iter_mut().collect(), |worker| {
+                factor(worker).map_or(Ok(()), |factor| worker.buckets()?.scale(factor))?;
+                Event::now(worker.device.to_any())?.wait()
+            })?;
+        }
+        let mut all = self.workers.iter_mut().map(Worker::buckets).collect::<Result<Vec<_>>>()?;
+        all.retain(|buckets| buckets.current);
+        let across = |bucket: usize| all.iter().map(|buckets| &buckets.flat[bucket]).collect();
+        Local.sum(&(0..all[0].flat.len()).map(across).collect::<Vec<_>>())
     }
 }
 
@@ -255,7 +273,12 @@ fn refuse_gradients(batch: &impl Walk<Moves>) -> Result<()> {
 }
 
 /// Adds the gradient of one shard's loss to its replica's.
-fn backward(Loss { tensor, items }: Loss, worker: &mut Worker) -> Result<Progress> {
+fn backward(
+    Loss { tensor, items }: Loss,
+    worker: &mut Worker,
+    part: Part,
+    ranks: f64,
+) -> Result<Progress> {
     let weight = items.unwrap_or(1) as f64;
     let counts = match items {
         Some(_) => Progress { items: weight, means: 1.0, ..Progress::default() },
@@ -265,9 +288,10 @@ fn backward(Loss { tensor, items }: Loss, worker: &mut Worker) -> Result<Progres
     if items == Some(0) {
         return Ok(counts);
     }
-    // Scaling a mean back up to a sum could overflow half-precision gradients.
+    // A sum over items could overflow half-precision gradients, so it is divided by a guess at the
+    // step's items. When the guess is right, as it usually is, nothing needs scaling afterwards.
     if worker.unit == 0.0 {
-        worker.unit = weight;
+        worker.unit = items.map_or(1.0, |_| weight * part.of as f64 / part.rows as f64 * ranks);
     }
     if tensor.requires_grad() {
         tensor.f_mul_scalar(weight / worker.unit)?.f_backward()?;

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::inventory::inventory;
 use crate::moves::{Staging, ToDevice, transfer};
 use crate::sealed::Token;
-use crate::sys::autograd::{recording, set_gradient};
+use crate::sys::autograd::recording;
 use crate::sys::stream::{Event, queue_copies};
 use crate::transfer::writable;
 use crate::tree::{Copying, Moves, Path, Request, each_tensor_mut};
@@ -24,6 +24,8 @@ pub(super) struct Worker {
     buffers: Vec<(tch::Tensor, tch::Tensor)>,
     /// The model's parameters may have changed since they were last copied.
     pub stale: bool,
+    /// Pairs likewise, of the parameters that take gradients.
+    trainable: Vec<(tch::Tensor, tch::Tensor)>,
     /// Made at the first training step.
     buckets: Option<Buckets>,
     /// Gradients accumulate as a sum over items divided by this; 0 if there are none.
@@ -56,6 +58,12 @@ impl Worker {
             device: Replica::assume(device, Token),
             parameters: pairs(if first { &[] } else { &[Class::Trainable, Class::Frozen] })?,
             buffers: pairs(&[Class::Buffer, Class::Transient])?,
+            trainable: layout
+                .positions(Class::Trainable)
+                .map(|leaf| {
+                    (leaves[leaf].shallow_clone(), layout.entries[leaf].tensor.shallow_clone())
+                })
+                .collect(),
             leaves,
             stale: false,
             buckets: None,
@@ -90,17 +98,16 @@ impl Worker {
         Event::now(home)?.wait()
     }
 
-    pub fn clear_gradients(&mut self, layout: &Layout) -> Result<()> {
+    /// Ends the step, so that the next one starts from no gradient.
+    pub fn forget_gradients(&mut self) {
         self.unit = 0.0;
-        let parameters = layout.positions(Class::Trainable).chain(layout.positions(Class::Frozen));
-        parameters.into_iter().try_for_each(|position| set_gradient(&self.leaves[position], None))
+        self.buckets.iter_mut().for_each(|buckets| buckets.current = false);
     }
 
-    pub fn buckets(&mut self, layout: &Layout) -> Result<&mut Buckets> {
-        let pair = |position: usize| (&layout.entries[position].tensor, &self.leaves[position]);
+    pub fn buckets(&mut self) -> Result<&mut Buckets> {
         Ok(match &mut self.buckets {
             Some(buckets) => buckets,
-            none => none.insert(Buckets::new(layout.positions(Class::Trainable).map(pair))?),
+            none => none.insert(Buckets::new(&self.trainable)?),
         })
     }
 }

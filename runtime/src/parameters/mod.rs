@@ -8,6 +8,7 @@ mod summary;
 
 use std::path::Path;
 
+use rustc_hash::FxHashSet;
 pub use summary::Summary;
 
 use crate::checkpoint::{self, Checkpoint};
@@ -48,14 +49,13 @@ pub trait Parameters: Walk<Names> {
     /// How many elements the parameters have. A tie counts once.
     #[track_caller]
     fn parameter_count(&self) -> usize {
-        self.flatten_parameters().iter().map(|parameter| parameter.numel()).sum()
+        count(self, false).expect(UNLISTED)
     }
 
     /// How many elements the parameters that are not frozen have.
     #[track_caller]
     fn trainable_count(&self) -> usize {
-        let parameters = self.flatten_parameters();
-        parameters.iter().filter(|p| !p.is_frozen()).map(|parameter| parameter.numel()).sum()
+        count(self, true).expect(UNLISTED)
     }
 
     /// Calls `visit` with each parameter and its path.
@@ -169,6 +169,19 @@ fn distinct(model: &(impl Walk<Names> + ?Sized), parameters: bool) -> Result<Vec
     let mut entries = inventory(model)?;
     entries.retain(|entry| entry.parameter == parameters && entry.tie.is_none());
     Ok(entries)
+}
+
+/// The elements of the distinct parameters, or of the `trainable` ones alone.
+fn count(model: &(impl Walk<Names> + ?Sized), trainable: bool) -> Result<usize> {
+    let (mut seen, mut total) = (FxHashSet::default(), 0);
+    each_tensor(model, |_, leaf| {
+        let facts = inspect(leaf.tch)?;
+        if leaf.is_parameter()? && (facts.trainable || !trainable) && seen.insert(facts.id) {
+            total += facts.elements as usize;
+        }
+        Ok(())
+    })?;
+    Ok(total)
 }
 
 #[track_caller]

@@ -8,6 +8,7 @@ use super::{Status, check};
 use crate::error::Result;
 
 unsafe extern "C" {
+    safe fn tt_dismiss_threads();
     fn tt_on_threads(
         threads: i64,
         work: unsafe extern "C" fn(*const c_void),
@@ -46,4 +47,10 @@ pub(crate) fn for_each<Task: Send, State: Default>(
     check(unsafe { tt_on_threads(threads, call, (&raw const drain).cast()) })?;
     let (_, outcome) = queue.into_inner().unwrap_or_else(PoisonError::into_inner);
     outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
+}
+
+/// Ends the calling thread's OpenMP workers, which start again when it next needs them. After any
+/// parallel operation they spin for milliseconds, on cores that other threads are about to want.
+pub(crate) fn dismiss() {
+    tt_dismiss_threads();
 }

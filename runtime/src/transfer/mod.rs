@@ -19,4 +19,5 @@ pub(crate) use batch::{Job, run};
 pub(crate) use host::Source;
 pub(crate) use overlap::sweep;
 pub(crate) use overwrite::{Overwrite, assign, contradictions, overwrite, writable};
+pub(crate) use packing::allocate;
 pub(crate) use settle::{Fault, settle};

@@ -3,9 +3,11 @@
 use std::{mem, ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
+use tch::Kind;
 
+use crate::device::AnyDevice;
 use crate::error::Result;
-use crate::sys::block::{Block, HOST_ALIGNMENT};
+use crate::sys::block::{Block, Form, HOST_ALIGNMENT};
 use crate::sys::mapping::HUGE_PAGE;
 
 /// The most that small results share, and so the most that one surviving result keeps alive.
@@ -74,6 +76,18 @@ impl Packing {
         }))?;
         Ok(blocks.into_iter().map(Arc::new).collect())
     }
+}
+
+/// A row-major tensor with arbitrary elements, in the memory that a move would choose for it.
+pub(crate) fn allocate(sizes: &[i64], kind: Kind, device: AnyDevice) -> Result<tch::Tensor> {
+    if !device.is_cpu() {
+        return Ok(tch::Tensor::f_empty(sizes, (kind, device.into()))?);
+    }
+    let form = Form::RowMajor(sizes);
+    let packing = Packing::for_host(std::iter::once(
+        form.elements().saturating_mul(kind.elt_size_in_bytes()),
+    ));
+    packing.fill_host(|_| Ok(()))?[0].tensor(0, kind, form, false)
 }
 
 /// The parts of `bytes` at `ranges`, which ascend.

@@ -74,6 +74,21 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         .or_panic()
     }
 
+    /// Divides the last axis by its root mean square, then scales it. Half-precision elements are
+    /// squared in `f32`, so they do not overflow.
+    #[track_caller]
+    pub fn rms_norm<W: Dim>(&self, weight: &Tensor<(W,), T, D>, epsilon: f64) -> Self
+    where
+        S: EndsWith<W>,
+        T: Float,
+    {
+        apply("rms_norm", &[&self.handle, &weight.handle], || {
+            let width = weight.handle.length(0)?;
+            Ok(self.as_tch().f_rms_norm(width, Some(weight.as_tch()), epsilon)?)
+        })
+        .or_panic()
+    }
+
     /// If `training`, zeroes each element with this `probability` and scales up the rest.
     #[track_caller]
     pub fn dropout(&self, probability: f64, training: bool) -> Self

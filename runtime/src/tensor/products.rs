@@ -140,9 +140,31 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         let inputs = [&self.handle, &keys.handle, &values.handle, &mask.handle];
         attend("masked_attention", &inputs, false).or_panic()
     }
+
+    /// As [`attention`](Self::attention), with `bias`, which broadcasts to `[.., L, N]`, added to
+    /// the scaled scores. It may be learned, and `-inf` in it hides a key.
+    #[track_caller]
+    pub fn biased_attention<K: Transpose, V: Shape, M: Transpose>(
+        &self,
+        keys: &Tensor<K, T, D>,
+        values: &Tensor<V, T, D>,
+        bias: &Tensor<M, T, D>,
+    ) -> Tensor<Attended<S, K, V>, T, D>
+    where
+        S: Matmul<<K as Transpose>::Out, Out: Matmul<V> + Broadcast<M>>,
+        T: Float,
+    {
+        let inputs = [&self.handle, &keys.handle, &values.handle, &bias.handle];
+        // libtorch would take a dynamic bias that holds `bool`s for a mask.
+        match dtype_error(self.as_tch(), bias.as_tch()) {
+            Some(error) => apply("biased_attention", &inputs, || Err(error)),
+            None => attend("biased_attention", &inputs, false),
+        }
+        .or_panic()
+    }
 }
 
-/// Attention on `inputs`: queries, keys, values and perhaps a mask.
+/// Attention on `inputs`: queries, keys, values and perhaps a mask or a bias.
 fn attend<S: Shape, T: DType, D: Device>(
     name: &str,
     inputs: &[&Handle],

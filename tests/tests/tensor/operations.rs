@@ -111,6 +111,13 @@ fn attention_agrees() {
 }
 
 #[test]
+#[should_panic(expected = "different dtypes: `f32` and `bool`")]
+fn a_dynamic_mask_is_no_bias() {
+    let (x, mask) = (x().erase(), sample::<S2<3, 3>, bool>(0).erase());
+    drop(x.biased_attention(&x, &x, &mask));
+}
+
+#[test]
 fn operators_take_values_references_and_parameters() {
     let tensor = || Tensor::from_array([6.0_f32, -2.0], HERE);
     let parameter = || Parameter::new(tensor());

@@ -1,6 +1,6 @@
 //! The layers give PyTorch's numbers under PyTorch's names.
 
-use typetorch::nn::{BatchNorm2d, Conv2d, Conv2dConfig, Dropout, Linear, LinearOf};
+use typetorch::nn::{BatchNorm2d, Conv2d, Conv2dConfig, Dropout, Linear, LinearOf, RmsNorm};
 use typetorch::prelude::*;
 use typetorch_tests::devices;
 
@@ -43,6 +43,27 @@ fn check_vision<D: Device, T: Float>(device: D) {
 fn two_forwards_and_one_backward_with_running_statistics_match_pytorch() {
     check_vision::<_, f32>(CpuN::<1>);
     devices().into_iter().for_each(check_vision::<AnyDevice, AnyDType>);
+}
+
+#[test]
+fn rms_norm_and_a_learned_attention_bias_match_pytorch() {
+    const FILE: &str = "norm-and-bias";
+    let expected = tensors(FILE);
+    let check = |found: &tch::Tensor, key: &str| assert_close(found, &expected[key], 1e-4, key);
+    for device in devices() {
+        let x: Tensor<S4<2, 2, 3, 4>, f32> = input(FILE, "x", device);
+        let bias: Parameter<S3<2, 3, 3>, f32> = Parameter::new(input(FILE, "bias", device));
+        let norm = RmsNorm { weight: Parameter::new(input(FILE, "weight", device)), eps: 0.5 };
+        let output = norm.forward(&x).biased_attention(&x, &x, &bias);
+        output.square().sum().backward();
+        check(output.as_tch(), "output");
+        check(norm.weight.grad().unwrap().as_tch(), "grad.0");
+        check(bias.grad().unwrap().as_tch(), "grad.1");
+
+        // Their squares are past the largest `f16`.
+        let halves = RmsNorm::new(1e-6, device).forward(&(x.cast::<f16>() * 1000));
+        assert_close(halves.as_tch(), &expected["halves"], 2e-3, "halves");
+    }
 }
 
 fn images() -> Tensor<S4<2, 3, 4, 4>, f32, Cpu> {

@@ -133,5 +133,16 @@ def layouts():
     write("sparse", {"table": table})
 
 
+def norm_and_bias():
+    x, weight, bias = ramp(2, 2, 3, 4), nn.Parameter(ramp(4) + 1), nn.Parameter(ramp(2, 3, 3))
+    normed = nn.functional.rms_norm(x, [4], weight, 0.5)
+    output = nn.functional.scaled_dot_product_attention(normed, x, x, bias)
+    output.square().sum().backward()
+    halves = nn.RMSNorm(4, 1e-6).half()(x.half() * 1000)
+    results = {"output": output, "halves": halves, "grad.0": weight.grad, "grad.1": bias.grad}
+    write("norm-and-bias", {"x": x, "weight": weight, "bias": bias} | results)
+
+
 hundred_steps(layers())
 layouts()
+norm_and_bias()

@@ -10,7 +10,8 @@ use crate::tensor::Tensor;
 /// A tensor that training updates. It dereferences to its [`Tensor`].
 ///
 /// It is not `Clone`, which could only tie or untie weights unseen. Use [`tied`](Self::tied) for a
-/// second handle, and `to_device` for a copy.
+/// second handle, `to_device` for an independent copy, and [`value_on`](Self::value_on) to use it
+/// on another device in a forward pass.
 #[must_use]
 #[repr(transparent)]
 pub struct Parameter<S: Shape = AnyShape, T: DType = AnyDType, D: Device = AnyDevice> {

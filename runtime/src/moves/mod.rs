@@ -10,6 +10,7 @@ mod replace;
 mod replicate;
 mod staging;
 mod to_device;
+mod value_on;
 
 pub use boxed::{Boxable, retag_boxed};
 pub use convert::{Convert, ReplicateBounded, convert};

@@ -100,6 +100,19 @@ fn memory_formats_survive() {
 }
 
 #[test]
+fn a_parameter_gets_the_gradients_of_its_values_on_other_devices() {
+    for device in devices() {
+        let weight = Parameter::new(Tensor::from_array([1.0_f32, 2.0], Cpu));
+        weight.sum().backward();
+        let value = weight.value_on(device).unwrap();
+        assert_eq!(value.device(), device);
+        assert_eq!(value.as_tch().data_ptr() == weight.as_tch().data_ptr(), device == Cpu.to_any());
+        value.square().sum().backward();
+        assert_eq!(weight.grad().unwrap().to_array(), [3.0, 5.0]);
+    }
+}
+
+#[test]
 fn splitting_a_tie_is_an_error_that_names_both_paths() {
     #[derive(Debug, ToDevice)]
     struct Split<D: Device, T: Float> {

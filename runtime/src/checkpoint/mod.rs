@@ -12,6 +12,7 @@ mod mismatch;
 mod options;
 mod plan;
 mod read;
+mod single;
 mod write;
 
 use std::{fmt::Display, io, path::Path};

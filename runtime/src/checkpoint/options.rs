@@ -8,11 +8,15 @@ use rustc_hash::FxHashSet;
 use super::files::Files;
 use super::keys::Rule;
 use super::plan::{Plan, Terms, plan};
-use super::{cannot, read};
+use super::{cannot, read, single};
+use crate::device::Device;
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::inventory::{Entry, inventory};
-use crate::pattern::{Pattern, trim};
+use crate::pattern::{Pattern, printable, trim};
 use crate::placeholder::{Placeholders, with_placeholders};
+use crate::shape::Shape;
+use crate::tensor::Tensor;
 use crate::tree::{Names, Walk};
 
 /// An open safetensors checkpoint, for a load with options.
@@ -65,6 +69,17 @@ impl<'a> Checkpoint<'a> {
     /// Each tensor's key and shape, as the file has them.
     pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.files.tensors.iter().map(|stored| (&*stored.key, &*stored.info.shape))
+    }
+
+    /// Reads one tensor onto `device`, by its key as the file has it. The file gives its run-time
+    /// axes, and its dtype if `T` is dynamic. Floats are cast, as in a load.
+    pub fn tensor<S: Shape, T: DType, D: Device>(
+        &self,
+        key: &str,
+        device: D,
+    ) -> Result<Tensor<S, T, D>> {
+        single::tensor(&self.files, key, device)
+            .map_err(|error| cannot(&format!("read `{}` from", printable(key)), &self.path, error))
     }
 
     /// Removes `prefix` from the keys that start with it.

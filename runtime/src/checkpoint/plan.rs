@@ -137,7 +137,11 @@ fn offers<'a>(
 }
 
 /// The read of `stored` into `slot`, or why there can be none.
-fn fit<'a>(slot: &Slot<'a>, stored: &'a Stored, files: &Files) -> Result<Result<Read<'a>, String>> {
+pub(super) fn fit<'a>(
+    slot: &Slot<'a>,
+    stored: &'a Stored,
+    files: &Files,
+) -> Result<Result<Read<'a>, String>> {
     let (facts, to) = (&slot.facts, slot.kind);
     let (sizes, shape) = (facts.sizes(), &stored.info.shape);
     let from = kind_of(stored.info.dtype).filter(|&from| converts(from, to));

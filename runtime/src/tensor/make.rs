@@ -30,7 +30,7 @@ pub(super) fn dims(sizes: impl AsRef<[usize]>) -> Dims {
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// Makes a tensor by `op`, if `sizes` are this shape's and `device` is present.
     #[inline]
-    pub(super) fn make<E: Into<Error>>(
+    pub(crate) fn make<E: Into<Error>>(
         name: &str,
         sizes: &[i64],
         device: D,

@@ -127,3 +127,23 @@ fn progress_runs_from_nothing_to_the_total_in_steps() {
         .unwrap();
     assert_eq!(reports, [(0, 60), (40, 60), (60, 60)]);
 }
+
+#[test]
+fn one_tensor_is_read_without_a_model() {
+    let folder = Folder::new();
+    let weight = Parameter::new(Tensor::from_array([[1.0_f32, 2.0]], Cpu));
+    let file = open(&folder.save(&(weight.tied(), weight, Tensor::from_array([7_i64], Cpu))));
+
+    for key in ["0", "1"] {
+        let cast: Tensor<shape![Batch, 2], f64, _> = file.tensor(key, CpuN::<1>).unwrap();
+        assert_eq!((cast.shape(), cast.to_vec()), (vec![1, 2], vec![1.0, 2.0]));
+    }
+    let any: Tensor = file.tensor("2", HOST).unwrap();
+    assert_eq!((any.dtype(), values(any.as_tch())), (tch::Kind::Int64, vec![7.0]));
+
+    let refusal = |key| file.tensor::<S1<1>, f32, _>(key, Cpu).unwrap_err();
+    says(refusal("0"), "cannot read `0` from");
+    assert_eq!(refusal("0").kind(), ErrorKind::Shape);
+    says(refusal("2"), "i64 in the file");
+    says(refusal("3"), "no such key");
+}

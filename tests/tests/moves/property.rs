@@ -78,7 +78,7 @@ fn grow(leaves: &[(u8, tch::Tensor)], forks: &mut impl Iterator<Item = usize>) -
     if let [(role, leaf)] = leaves {
         let typed = || Tensor::from_tch(leaf.shallow_clone()).unwrap();
         return match role {
-            0 | 1 if fork % 2 == 0 => {
+            0 | 1 if fork.is_multiple_of(2) => {
                 let (_, parameter) = leaf.named_parameters().remove(0);
                 Tree::Parameter(parameter.narrow_device(Cpu).unwrap())
             }

@@ -6,7 +6,7 @@ LIGHT := --no-default-features
 MODEL_TESTS := $(basename $(notdir $(wildcard examples/tests/*.rs)))
 BENCHES := $(basename $(notdir $(wildcard benches/src/bin/*)))
 
-.PHONY: demo test test-models test-downstream test-oldest bench doctor lint cuda-bundle
+.PHONY: demo test test-models test-downstream test-oldest bench doctor lint memcheck cuda-bundle
 .NOTPARALLEL:
 
 demo doctor:
@@ -39,6 +39,12 @@ lint:
 	RUSTDOCFLAGS='--deny warnings' cargo doc --no-deps --package typetorch --features doc-only
 	python=$$(scripts/configure --tools) && "$$python" -m ruff check && \
 		"$$python" -m ruff format --check && "$$python" -m mypy
+
+# The bridge and the transfer engine. Tests that measure the process's memory mean nothing here.
+memcheck:
+	@scripts/configure --python >/dev/null
+	cargo --config "target.'cfg(unix)'.runner = 'valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite --suppressions=$(CURDIR)/scripts/valgrind.supp'" \
+		test $(LIGHT) --lib --test moves -- --skip memory:: --skip every_float_cast --skip gpt2
 
 cuda-bundle:
 	scripts/cuda-bundle

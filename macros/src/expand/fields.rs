@@ -10,6 +10,10 @@ use crate::ast::{Field, Item, Variant};
 use crate::generics::Role;
 use crate::usage::{is_parameter, peel};
 
+/// The borrow checker takes time quadratic in a function's length, and treats a closure as a
+/// function of its own. So a variant with more fields than this is handled in closures of this many.
+pub const CHUNK: usize = 24;
+
 /// How the walks treat a field.
 pub enum Treatment {
     Walked,

@@ -3,10 +3,11 @@
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote};
 
-use super::fields::{Bound, Treatment, assemble, bind, leaf_call, match_variants};
+use super::fields::{Bound, CHUNK, Treatment, assemble, bind, leaf_call, match_variants};
 use super::{local, requirements, twin};
 use crate::ast::{Body, Item, Variant};
 use crate::generics::Role;
+use crate::usage::substitute;
 
 pub fn expand(item: &Item) -> TokenStream {
     let (krate, generics) = (&item.krate, &item.generics);
@@ -59,8 +60,32 @@ pub fn expand(item: &Item) -> TokenStream {
 
 fn arm(item: &Item, variant: &Variant) -> TokenStream {
     let (pattern, fields) = bind(item, variant);
-    let value = assemble(variant, fields.iter().map(|field| rebuild(item, field)));
-    quote!(#pattern => ::core::result::Result::Ok(#value),)
+    let (krate, ok) = (&item.krate, quote!(::core::result::Result::Ok));
+    let mut values: Vec<_> = fields.iter().map(|field| rebuild(item, field)).collect();
+    let mut chunks = TokenStream::new();
+    if values.len() > CHUNK {
+        // Left to inference, every field's type would stay open until the end, which is far slower.
+        for (value, field) in values.iter_mut().zip(&fields) {
+            let ty = substitute(field.field.ty.to_token_stream(), &mut |ident| {
+                item.generics
+                    .changing()
+                    .find(|param| param.ident == *ident)
+                    .map(|param| twin(param).into_token_stream())
+            });
+            *value = quote!(::core::convert::identity::<#ty>(#value));
+        }
+        for (number, values) in values.chunks_mut(CHUNK).enumerate() {
+            let name = local(&format!("chunk{number}"));
+            chunks.extend(
+                quote!(let #name = #krate::__private::chunk(move || #ok((#(#values,)*)))?;),
+            );
+            for (value, index) in values.iter_mut().zip((0..).map(syn::Index::from)) {
+                *value = quote!(#name.#index);
+            }
+        }
+    }
+    let value = assemble(variant, values.iter());
+    quote!(#pattern => { #chunks #ok(#value) })
 }
 
 fn rebuild(item: &Item, field: &Bound<'_>) -> TokenStream {

@@ -3,7 +3,7 @@
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 
-use super::fields::{Treatment, bind, leaf_call, match_variants};
+use super::fields::{CHUNK, Treatment, bind, leaf_call, match_variants};
 use super::{local, requirements};
 use crate::ast::{Body, Item};
 
@@ -34,13 +34,18 @@ pub fn expand(item: &Item, mode: &str) -> TokenStream {
                         Treatment::Device | Treatment::Unchecked => {}
                     }
                 }
-                arms.push(quote!(#pattern => {
-                    #(#checks;)*
-                    #private::walk_fields::<#private::#mode>(&[#(#nodes),*], #at, #visit)
-                }));
-                mut_arms.push(quote!(#pattern => {
-                    #private::walk_fields_mut::<#private::#mode, _>([#(#mut_nodes),*], #at, #visit)
-                }));
+                let walk = in_chunks(
+                    item,
+                    &nodes,
+                    |nodes| quote!(#private::walk_fields::<#private::#mode>(&[#(#nodes),*], #at, #visit)),
+                );
+                let walk_mut = in_chunks(
+                    item,
+                    &mut_nodes,
+                    |nodes| quote!(#private::walk_fields_mut::<#private::#mode, _>([#(#nodes),*], #at, #visit)),
+                );
+                arms.push(quote!(#pattern => { #(#checks;)* #walk }));
+                mut_arms.push(quote!(#pattern => { #walk_mut }));
             }
             (match_variants(quote!(self), &arms), match_variants(quote!(self), &mut_arms))
         }
@@ -64,5 +69,24 @@ pub fn expand(item: &Item, mode: &str) -> TokenStream {
                 #walk_mut
             }
         }
+    }
+}
+
+/// The code that `walk` gives for all of `nodes`.
+fn in_chunks(
+    item: &Item,
+    nodes: &[TokenStream],
+    walk: impl Fn(&[TokenStream]) -> TokenStream,
+) -> TokenStream {
+    if nodes.len() <= CHUNK {
+        return walk(nodes);
+    }
+    let (krate, visit, walks) = (&item.krate, local("visit"), nodes.chunks(CHUNK).map(walk));
+    quote! {
+        #({
+            let #visit = &mut *#visit;
+            #krate::__private::chunk(move || #walks)?;
+        })*
+        ::core::result::Result::Ok(())
     }
 }

@@ -54,6 +54,11 @@ pub fn walk_fields_mut<'a, M, const N: usize>(
     Ok(())
 }
 
+/// Runs the code for some of a large variant's fields.
+pub fn chunk<T>(fields: impl FnOnce() -> Result<T>) -> Result<T> {
+    fields()
+}
+
 /// Retags a field whose type is one of the item's device parameters.
 pub fn retag_device<A: Device, B: Device>(
     label: Label,

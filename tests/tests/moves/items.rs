@@ -211,3 +211,21 @@ fn each_of_to_device_and_parameters_works_alone() {
     assert_eq!(Moves(vector(Cpu)).to_device(CpuN::<1>).unwrap().device().unwrap(), ONE);
     assert_eq!(Named(vector(Cpu), tempfile::tempfile().unwrap()).parameter_count(), 3);
 }
+
+#[test]
+fn a_struct_with_very_many_fields_derives() {
+    macro_rules! wide {
+        ($($field:ident)*) => {{
+            #[derive(ToDevice, Replicate, Parameters)]
+            struct Wide<D: Device> { $($field: Vector<D>,)* #[typetorch(skip)] rate: f64, device: D }
+            (Wide { $($field: vector(Cpu),)* rate: 0.5, device: Cpu }, [$(stringify!($field)),*])
+        }};
+    }
+    let (wide, fields) = wide!(a b c d e f g h i j k l m n o p q r s t u v w x y z aa bb cc dd);
+    let moved = wide.to_device(CpuN::<1>).unwrap();
+    assert_eq!(
+        (names(&moved), moved.rate, moved.device),
+        (fields.map(String::from).into(), 0.5, CpuN::<1>)
+    );
+    assert_eq!((moved.device().unwrap(), moved.dd.to_vec()), (ONE, wide.dd.to_vec()));
+}

@@ -3,10 +3,10 @@
 # No target selects a package, so that they all share one build of each dependency. Only
 # test-models needs the examples' default features, which download and tokenize.
 LIGHT := --no-default-features
-MODEL_TESTS := $(basename $(notdir $(wildcard examples/tests/*.rs)))
+MODEL_TESTS := $(basename $(notdir $(wildcard examples/tests/*)))
 BENCHES := $(basename $(notdir $(wildcard benches/src/bin/*)))
 
-.PHONY: demo test test-models test-downstream test-oldest bench doctor lint memcheck cuda-bundle
+.PHONY: demo test test-torchrun test-models test-downstream test-oldest bench doctor lint memcheck cuda-bundle
 .NOTPARALLEL:
 
 demo doctor:
@@ -16,6 +16,12 @@ demo doctor:
 test:
 	@scripts/configure --python >/dev/null
 	cargo test $(LIGHT)
+
+# The example's own test, which asserts its accuracy, as two ranks on loopback.
+test-torchrun:
+	cargo test $(LIGHT) --example data_parallel --no-run
+	python=$$(scripts/configure --python) && "$$python" -m torch.distributed.run --nproc-per-node=2 \
+		--master-addr=127.0.0.1 --local-addr=127.0.0.1 --no-python cargo test $(LIGHT) --example data_parallel
 
 test-models:
 	@scripts/configure --tools >/dev/null

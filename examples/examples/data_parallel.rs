@@ -2,6 +2,7 @@
 //!
 //! ```sh
 //! cargo run --release --example data_parallel -- --devices cpu:0,cpu:1
+//! cargo build --release --example data_parallel
 //! torchrun --nproc-per-node 2 --no-python cargo run --release --example data_parallel
 //! ```
 
@@ -63,7 +64,11 @@ fn digits(rows: &[Vec<u8>]) -> Result<Digits<Cpu>> {
 }
 
 fn main() -> Result<()> {
-    let Arguments { mut devices, epochs, save } = Arguments::parse();
+    train(Arguments::parse()).map(drop)
+}
+
+/// Returns the share of the held-out images that the trained model gets right.
+fn train(Arguments { mut devices, epochs, save }: Arguments) -> Result<f64> {
     let world = World::join()?;
     if devices.is_empty() {
         devices.push(match select_device() {
@@ -114,5 +119,14 @@ fn main() -> Result<()> {
     if let Some(path) = save {
         world.save(parallel.model(), path)?;
     }
-    Ok(())
+    Ok(right / all)
+}
+
+#[test]
+fn it_reaches_95_percent_on_one_device_and_on_two() {
+    for devices in ["cpu", "cpu:0,cpu:1"] {
+        let accuracy =
+            train(Arguments::parse_from(["data_parallel", "--devices", devices])).unwrap();
+        assert!(accuracy >= 0.95, "{accuracy} on {devices}");
+    }
 }

@@ -41,5 +41,5 @@ pub use conv::{Conv2d, Conv2dConfig, Conv2dOf};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingOf};
 pub use linear::{Linear, LinearOf};
-pub use norm::{BatchNorm2d, BatchNorm2dOf, LayerNorm, LayerNormOf, RmsNorm, RmsNormOf};
+pub use norm::{BatchNorm2d, BatchNorm2dOf, LayerNorm, LayerNormOf};
 pub use pool::{AdaptiveAvgPool2d, MaxPool2d};

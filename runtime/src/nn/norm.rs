@@ -47,41 +47,6 @@ impl<W: Dim, D: Device, T: Float> LayerNormOf<W, D, T> {
     }
 }
 
-/// Divides a last axis of length `W` by its root mean square, then scales it.
-pub type RmsNorm<const W: usize, D = AnyDevice, T = f32> = RmsNormOf<Const<W>, D, T>;
-
-/// An [`RmsNorm`] over the axis `W`.
-#[derive(Debug, ToDevice, Replicate, Parameters)]
-pub struct RmsNormOf<W: Dim, D: Device = AnyDevice, T: Float = f32> {
-    /// The scale, which starts as ones.
-    pub weight: Parameter<(W,), T, D>,
-    /// Added to the mean square.
-    pub eps: f64,
-}
-
-impl<W: StaticDim, D: Device, T: Float> RmsNormOf<W, D, T> {
-    /// A layer that only normalises until it is trained. `eps` has no default, since PyTorch's
-    /// depends on the dtype and published models name their own.
-    #[track_caller]
-    pub fn new(eps: f64, device: D) -> Self {
-        Self::new_sized(length::<W>(), eps, device)
-    }
-}
-
-impl<W: Dim, D: Device, T: Float> RmsNormOf<W, D, T> {
-    /// As [`new`](Self::new), given the length of the axis.
-    #[track_caller]
-    pub fn new_sized(width: usize, eps: f64, device: D) -> Self {
-        Self { weight: Parameter::new(Tensor::ones_sized([width], device)), eps }
-    }
-
-    /// Normalises the last axis of `x`.
-    #[track_caller]
-    pub fn forward<S: EndsWith<W>>(&self, x: &Tensor<S, T, D>) -> Tensor<S, T, D> {
-        x.rms_norm(&self.weight, self.eps)
-    }
-}
-
 /// Normalises each of `C` channels over a batch of images, then scales and shifts it.
 pub type BatchNorm2d<const C: usize, D = AnyDevice, T = f32> = BatchNorm2dOf<Const<C>, D, T>;
 

@@ -1,6 +1,6 @@
 //! The layers give PyTorch's numbers under PyTorch's names.
 
-use typetorch::nn::{BatchNorm2d, Conv2d, Conv2dConfig, Dropout, Linear, LinearOf, RmsNorm};
+use typetorch::nn::{BatchNorm2d, Conv2d, Conv2dConfig, Dropout, Linear, LinearOf};
 use typetorch::prelude::*;
 use typetorch_tests::devices;
 
@@ -53,15 +53,15 @@ fn rms_norm_and_a_learned_attention_bias_match_pytorch() {
     for device in devices() {
         let x: Tensor<S4<2, 2, 3, 4>, f32> = input(FILE, "x", device);
         let bias: Parameter<S3<2, 3, 3>, f32> = Parameter::new(input(FILE, "bias", device));
-        let norm = RmsNorm { weight: Parameter::new(input(FILE, "weight", device)), eps: 0.5 };
-        let output = norm.forward(&x).biased_attention(&x, &x, &bias);
+        let weight: Parameter<S1<4>, f32> = Parameter::new(input(FILE, "weight", device));
+        let output = x.rms_norm(&weight, 0.5).biased_attention(&x, &x, &bias);
         output.square().sum().backward();
         check(output.as_tch(), "output");
-        check(norm.weight.grad().unwrap().as_tch(), "grad.0");
+        check(weight.grad().unwrap().as_tch(), "grad.0");
         check(bias.grad().unwrap().as_tch(), "grad.1");
 
         // Their squares are past the largest `f16`.
-        let halves = RmsNorm::new(1e-6, device).forward(&(x.cast::<f16>() * 1000));
+        let halves = (x.cast::<f16>() * 1000).rms_norm(&weight.ones_like().cast::<f16>(), 1e-6);
         assert_close(halves.as_tch(), &expected["halves"], 2e-3, "halves");
     }
 }

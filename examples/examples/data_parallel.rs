@@ -109,7 +109,7 @@ fn train(Arguments { mut devices, epochs, save }: Arguments) -> Result<f64> {
 
     let test = world.shard(&digits(&held_out)?)?;
     let logits = parallel.infer(&test.images, |_, model, images| Ok(model.forward(&images)))?;
-    let guesses = logits.argmax(Last).to_vec();
+    let guesses = logits.argmax_dim(Last).to_vec();
     let right =
         guesses.iter().zip(test.labels.to_vec()).filter(|&(&guess, label)| guess == label).count();
     let [right, all] = world.sum([right as f64, guesses.len() as f64])?;

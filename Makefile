@@ -46,11 +46,14 @@ lint:
 	python=$$(scripts/configure --tools) && "$$python" -m ruff check && \
 		"$$python" -m ruff format --check && "$$python" -m mypy
 
-# The bridge and the transfer engine. Tests that measure the process's memory mean nothing here.
+# The bridge and the transfer engine. libtorch's empty `std::optional`s look uninitialised to
+# valgrind, and tests that measure the process's memory mean nothing under it.
+VALGRIND := valgrind -q --error-exitcode=1 --undef-value-errors=no --num-callers=40 --suppressions=$(CURDIR)/scripts/valgrind.supp \
+	--leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite
 memcheck:
 	@scripts/configure --python >/dev/null
-	cargo --config "target.'cfg(unix)'.runner = 'valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite --suppressions=$(CURDIR)/scripts/valgrind.supp'" \
-		test $(LIGHT) --lib --test moves -- --skip memory:: --skip every_float_cast --skip gpt2
+	OMP_WAIT_POLICY=passive cargo --config "target.'cfg(unix)'.runner = '$(VALGRIND)'" test $(LIGHT) --no-fail-fast \
+		--lib --test moves --test parallel -- --skip memory:: --skip ranks:: --skip every_ --skip gpt2
 
 cuda-bundle:
 	scripts/cuda-bundle

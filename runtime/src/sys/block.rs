@@ -11,7 +11,7 @@ use tch::Kind;
 use torch_sys::C_tensor;
 
 use super::inspect::{Facts, inspect, scalar_type};
-use super::mapping::Mapping;
+use super::mapping::{self, Mapping};
 use super::{Status, new_tensor};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
@@ -89,6 +89,7 @@ impl Block {
             return Err(out_of_memory(len));
         }
         let start = allocation.wrapping_add(allocation.align_offset(HOST_ALIGNMENT));
+        mapping::prefer_huge_pages(start, len);
         Ok(Self { start, len, backing: Backing::Heap { allocation, layout } })
     }
 

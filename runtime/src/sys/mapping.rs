@@ -104,12 +104,22 @@ impl Drop for Mapping {
 fn map(len: usize) -> Option<MmapMut> {
     let map =
         MmapMut::map_anon(len.checked_next_multiple_of(HUGE_PAGE)?.checked_add(HUGE_PAGE)?).ok()?;
-    // A last page that would stay mostly empty is left to small pages. This is only advice.
-    #[cfg(target_os = "linux")]
-    let _ = map.advise_range(
-        memmap2::Advice::HugePage,
-        map.as_ptr().align_offset(HUGE_PAGE),
-        (len + HUGE_PAGE * 7 / 8) / HUGE_PAGE * HUGE_PAGE,
-    );
+    // A last page that would stay mostly empty is left to small pages.
+    let start = map.as_ptr().wrapping_add(map.as_ptr().align_offset(HUGE_PAGE));
+    prefer_huge_pages(start, (len + HUGE_PAGE * 7 / 8) / HUGE_PAGE * HUGE_PAGE);
     Some(map)
+}
+
+/// Asks for huge pages wherever a whole one fits in the `len` bytes from `start`.
+#[inline]
+pub(super) fn prefer_huge_pages(start: *const u8, len: usize) {
+    let skip = start.align_offset(HUGE_PAGE);
+    let whole = len.saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;
+    #[cfg(target_os = "linux")]
+    if whole > 0 {
+        // SAFETY: this advice changes no byte of any memory.
+        unsafe {
+            libc::madvise(start.wrapping_add(skip).cast_mut().cast(), whole, libc::MADV_HUGEPAGE)
+        };
+    }
 }

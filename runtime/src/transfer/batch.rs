@@ -50,6 +50,8 @@ impl<'a> Job<'a> {
         trainable: bool,
     ) -> Result<Self> {
         let from = facts.kind()?;
+        // Logical CPUs are one memory, so replicas on several of them are one batch.
+        let device = if device.is_cpu() { AnyDevice::Cpu(0) } else { device };
         let lane = Lane {
             from: facts.device()?,
             to: device,

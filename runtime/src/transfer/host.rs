@@ -113,7 +113,12 @@ pub(super) fn fill(fills: &mut [Fill<'_>], cast: Cast) -> Result<()> {
         }
     }
     let stretch_of = |fill: &Fill<'_>| fill.to.as_ptr().addr() / stretch;
-    let tasks = pieces.chunk_by_mut(|a, b| stretch_of(a) == stretch_of(b)).collect();
+    let mut tasks: Vec<_> = pieces.chunk_by_mut(|a, b| stretch_of(a) == stretch_of(b)).collect();
+    // Replicas then read each part of their source while it is still in the cache.
+    tasks.sort_by_key(|task| match task[0].from {
+        Source::Memory(from) => from.as_ptr().addr() as u64,
+        Source::File { offset, .. } => offset,
+    });
     threads::for_each(tasks, |task, scratch| run_task(task, cast, scratch))
 }
 

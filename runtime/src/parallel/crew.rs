@@ -32,15 +32,14 @@ impl Crew {
         })?;
 
         // libtorch keeps a count for each thread, and gives the last one set to threads yet to
-        // start. The setter is not thread-safe, and a thread's first query would overwrite it.
+        // start. The setter is not thread-safe.
         static SETTING: Mutex<()> = Mutex::new(());
         let _setting = SETTING.lock().unwrap_or_else(PoisonError::into_inner);
         let (all, turn) = (tch::get_num_threads(), Mutex::new(()));
         let share = all / devices.iter().filter(|device| device.is_cpu()).count().max(1) as i32;
         pool.broadcast(|thread| {
             let _turn = turn.lock();
-            tch::get_num_threads();
-            tch::set_num_threads(if devices[thread.index()].is_cpu() { share.max(1) } else { 1 });
+            threads::set_own_count(if devices[thread.index()].is_cpu() { share.max(1) } else { 1 });
         });
         tch::set_num_threads(all);
         Ok(Self { devices, pool: Some(pool) })

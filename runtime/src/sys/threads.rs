@@ -54,3 +54,11 @@ pub(crate) fn for_each<Task: Send, State: Default>(
 pub(crate) fn dismiss() {
     tt_dismiss_threads();
 }
+
+/// Sets how many threads libtorch uses for the calling thread's work, and for threads yet to start.
+pub(crate) fn set_own_count(count: i32) {
+    // libtorch and the bridge each reset a thread's count when it first uses them.
+    tch::get_num_threads();
+    let _ = for_each(vec![()], |(), (): &mut ()| Ok(()));
+    tch::set_num_threads(count);
+}

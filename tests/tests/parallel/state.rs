@@ -141,6 +141,8 @@ fn each_replica_keeps_its_thread_and_takes_a_share_of_the_cores() {
     let seen = Mutex::new(HashSet::new());
     for _ in 0..3 {
         let ran = parallel.infer(&data(0, 4), |device, _, shard| {
+            // A copy large enough to ask for threads.
+            drop(Tensor::<S1<1_000_000>, f32, _>::ones(device).to_device(Cpu)?);
             seen.lock().unwrap().insert((
                 device.to_any(),
                 std::thread::current().id(),

@@ -49,7 +49,6 @@ fn compile_bridge(lib: &Path) -> Result<(), Box<dyn Error>> {
         .opt_level(2)
         .debug(false)
         .warnings(false)
-        .flag_if_supported("-fopenmp")
         .include(&include)
         .include(include.join("torch/csrc/api/include"))
         .files(sources)

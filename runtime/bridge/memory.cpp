@@ -1,10 +1,9 @@
 // Makes tensors on memory that exists already, without the dispatcher.
+#include "allocation.h"
 #include "bridge.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/DeviceGuard.h>
 
 static at::Tensor on_storage(c10::Storage storage, int8_t scalar_type) {
   TORCH_CHECK(scalar_type >= 0, "unknown dtype");
@@ -17,13 +16,15 @@ static c10::Storage storage_of(c10::DataPtr data, size_t bytes, c10::Allocator *
   return {c10::Storage::use_byte_size_t(), bytes, std::move(data), allocator, /*resizable=*/true};
 }
 
-// A tensor with a storage and a version counter of its own. It owns `lease` from the start.
-// `home` is the tensor whose memory `data` is in, or null for host memory. Null `strides` mean row-major.
+// A tensor with a storage and a version counter of its own. Null `strides` mean row-major.
+// `data` is in `home`, a tensor from `tt_allocate`. Or that is null, and it is host memory that `lease` keeps
+// alive, which the tensor owns from the start.
 extern "C" char *tt_adopt(void *data, size_t bytes, void *lease, void (*release)(void *), const at::Tensor *home,
                           int8_t scalar_type, const int64_t *sizes, const int64_t *strides, size_t rank,
                           bool trainable, at::Tensor **out) {
   return guarded([&] {
-    c10::DataPtr owned(data, lease, release, home ? home->device() : c10::Device(c10::kCPU));
+    c10::DataPtr owned =
+        home ? another_share(home->storage().data_ptr(), data) : c10::DataPtr(data, lease, release, c10::kCPU);
     c10::Allocator *allocator = home ? home->storage().allocator() : c10::GetCPUAllocator();
     at::Tensor tensor = on_storage(storage_of(std::move(owned), bytes, allocator), scalar_type);
     c10::TensorImpl *impl = tensor.unsafeGetTensorImpl();
@@ -61,13 +62,5 @@ extern "C" char *tt_cast(void *to, int8_t to_type, void *from, int8_t from_type,
     };
     at::AutoDispatchBelowADInplaceOrView no_autograd;
     vector(to, to_type).copy_(vector(from, from_type));
-  });
-}
-
-// Page-locked host bytes for copies to and from `device`, from libtorch's cache of them.
-extern "C" char *tt_pinned(int64_t bytes, RawDevice device, at::Tensor **out) {
-  return guarded([&] {
-    c10::DeviceGuard current(device);
-    *out = new at::Tensor(at::empty({bytes}, at::TensorOptions(at::kByte).pinned_memory(true)));
   });
 }

@@ -13,6 +13,8 @@ pub enum ErrorKind {
     Unavailable,
     /// A device has too little free memory.
     OutOfMemory,
+    /// A kernel failed on a card. CUDA then refuses all work until the process restarts.
+    DeviceLost,
     /// A tensor is on another device than expected.
     Device,
     /// A tensor has another shape than expected.
@@ -72,16 +74,44 @@ impl Error {
     /// Classifies one of libtorch's messages, and drops its C++ backtrace.
     pub(crate) fn from_torch(message: &str) -> Self {
         let message = message.split("\nException raised from").next().unwrap_or(message).trim();
-        if ["out of memory", "can't allocate memory", "bad_alloc"]
-            .iter()
-            .any(|m| message.contains(m))
-        {
-            Self::new(ErrorKind::OutOfMemory, format!("out of memory: {message}"))
-        } else {
-            Self::new(ErrorKind::Torch, message)
+        if reports_no_memory(message) {
+            return Self::new(ErrorKind::OutOfMemory, format!("out of memory: {message}"));
         }
+        let first_line = message.lines().next().unwrap_or_default();
+        if STICKY.iter().any(|cause| first_line.contains(cause)) {
+            let remedy = "this process can use no card again, and must restart; \
+                          CUDA_LAUNCH_BLOCKING=1 shows which call failed";
+            return Self::new(ErrorKind::DeviceLost, format!("{first_line}: {remedy}"));
+        }
+        Self::new(ErrorKind::Torch, message)
+    }
+
+    /// The kind of a failure of which only the `text` is known, such as a panic, if that shows it.
+    pub(crate) fn kind_in(text: &str) -> Option<ErrorKind> {
+        let lost =
+            || STICKY.iter().any(|cause| text.contains(cause)).then_some(ErrorKind::DeviceLost);
+        reports_no_memory(text).then_some(ErrorKind::OutOfMemory).or_else(lost)
     }
 }
+
+fn reports_no_memory(text: &str) -> bool {
+    ["out of memory", "can't allocate memory", "bad_alloc", "_STATUS_ALLOC_FAILED"]
+        .iter()
+        .any(|words| text.contains(words))
+}
+
+/// CUDA's words for the errors after which, by its manual, the process must be restarted.
+const STICKY: [&str; 9] = [
+    "device-side assert triggered",
+    "an illegal memory access was encountered",
+    "an illegal instruction was encountered",
+    "unspecified launch failure",
+    "misaligned address",
+    "hardware stack error",
+    "invalid program counter",
+    "the launch timed out and was terminated",
+    "uncorrectable ECC error encountered",
+];
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

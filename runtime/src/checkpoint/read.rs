@@ -3,11 +3,10 @@
 use tch::Kind;
 
 use super::files::{Files, Stored};
-use crate::device::AnyDevice;
 use crate::error::{Error, Result};
 use crate::inventory::Entry;
 use crate::sys::inspect::{Id, inspect};
-use crate::transfer::{self, Job, Overwrite};
+use crate::transfer::{self, Overwrite};
 
 /// How many elements a check holds in memory at a time.
 const PIECE: usize = 1 << 20;
@@ -40,8 +39,7 @@ impl<'a> Read<'a> {
         (0..elements).step_by(PIECE).map(move |start| {
             let source = files.source(self.stored, start * width);
             let sizes = [PIECE.min(elements - start) as i64];
-            let job = Job::of_bytes(source, &sizes, self.from, self.to, AnyDevice::Cpu(0));
-            Ok(transfer::run(&[job])?.remove(0))
+            transfer::read(source, &sizes, self.from, self.to)
         })
     }
 }

@@ -6,12 +6,14 @@ use safetensors::tensor::TensorInfo;
 
 use super::header::{Header, METADATA, dtype_of};
 use super::{Slot, atomic, cannot, io_error, slots};
+use crate::device::Cpu;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
 use crate::inventory::Entry;
+use crate::moves::ToDevice;
 use crate::sys::inspect::inspect;
 
-/// The most bytes that are copied at a time, of a tensor that is on a GPU or not in row-major order.
+/// The most bytes that are copied at a time, of tensors that are on a GPU or not in row-major order.
 const PIECE: usize = 16 << 20;
 
 pub(crate) fn save(entries: &[Entry], path: &Path) -> Result<()> {
@@ -19,7 +21,9 @@ pub(crate) fn save(entries: &[Entry], path: &Path) -> Result<()> {
     let (header, tensors) = lay_out(&slots)?;
     let saved = atomic::replace(path, |out| {
         out.write_all(&header.to_bytes()?).map_err(io_error)?;
-        tensors.into_iter().try_for_each(|tensor| write_elements(tensor, out))
+        let mut elements = Elements { out, waiting: Vec::new(), waiting_bytes: 0 };
+        tensors.into_iter().try_for_each(|tensor| elements.add(tensor))?;
+        elements.flush()
     });
     saved.map_err(|error| cannot("save", path, error))
 }
@@ -58,18 +62,44 @@ fn lay_out<'m>(slots: &[Slot<'m>]) -> Result<(Header, Vec<&'m tch::Tensor>)> {
     Ok((header, stored.into_iter().map(|(slot, ..)| &slot.entry.tensor).collect()))
 }
 
-/// Writes the elements in row-major order.
-fn write_elements(tensor: &tch::Tensor, out: &mut dyn Write) -> Result<()> {
-    let facts = inspect(tensor)?;
-    if facts.contiguous && facts.device()?.is_cpu() {
-        return out.write_all(facts.host_bytes()?).map_err(io_error);
+/// Writes tensors' elements in row-major order. Small tensors leave a GPU together.
+struct Elements<'w> {
+    out: &'w mut dyn Write,
+    waiting: Vec<tch::Tensor>,
+    waiting_bytes: usize,
+}
+
+impl Elements<'_> {
+    fn add(&mut self, tensor: &tch::Tensor) -> Result<()> {
+        let facts = inspect(tensor)?;
+        let bytes = facts.elements as usize * facts.kind()?.elt_size_in_bytes();
+        if self.waiting_bytes + bytes > PIECE {
+            self.flush()?;
+        }
+        if self.waiting.is_empty() && facts.contiguous && facts.device()?.is_cpu() {
+            return self.out.write_all(facts.host_bytes()?).map_err(io_error);
+        }
+        let tensor = tensor.f_detach()?;
+        match facts.sizes() {
+            _ if bytes <= PIECE => {
+                self.waiting.push(tensor);
+                self.waiting_bytes += bytes;
+                Ok(())
+            }
+            [1, ..] => self.add(&tensor.f_select(0, 0)?),
+            _ => {
+                let pieces = tensor.f_chunk(bytes.div_ceil(PIECE) as i64, 0)?;
+                pieces.iter().try_for_each(|piece| self.add(piece))
+            }
+        }
     }
-    let (tensor, bytes) =
-        (tensor.f_detach()?, facts.elements as usize * facts.kind()?.elt_size_in_bytes());
-    let pieces = match facts.sizes() {
-        _ if bytes <= PIECE => vec![tensor.f_contiguous()?.f_to_device(tch::Device::Cpu)?],
-        [1, ..] => vec![tensor.f_select(0, 0)?],
-        _ => tensor.f_chunk(bytes.div_ceil(PIECE) as i64, 0)?,
-    };
-    pieces.iter().try_for_each(|piece| write_elements(piece, out))
+
+    fn flush(&mut self) -> Result<()> {
+        self.waiting_bytes = 0;
+        for piece in std::mem::take(&mut self.waiting).into_device(Cpu)? {
+            let piece = piece.f_contiguous()?;
+            self.out.write_all(inspect(&piece)?.host_bytes()?).map_err(io_error)?;
+        }
+        Ok(())
+    }
 }

@@ -35,6 +35,11 @@ impl AnyDevice {
         matches!(self, Self::Cpu(_))
     }
 
+    /// The index of a CUDA or ROCm card.
+    pub(crate) const fn card(self) -> Option<usize> {
+        if let Self::Cuda(index) = self { Some(index) } else { None }
+    }
+
     /// Refuses an index that libtorch would wrap around.
     pub(crate) fn check_index(self) -> Result<Self> {
         match self {

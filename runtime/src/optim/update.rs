@@ -1,6 +1,6 @@
 //! One step: check everything, then hand the parameters to the fused kernels in few batches.
 
-use std::{cell::Cell, ops::Range};
+use std::{cell::Cell, collections::hash_map::Entry, ops::Range};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -42,15 +42,14 @@ enum Source<'a> {
 }
 
 impl Due<'_> {
-    fn update_alone(&self, rule: Rule) -> Result<()> {
+    fn alone(&self, rule: Rule) -> Result<Alone> {
         let history = match &self.source {
             Source::Kept { history, .. } => *history,
             Source::Started(history) => history,
         };
         let (gradient, buffers) = (self.parameter.f_grad()?, history.buffers().map(Tensor::as_tch));
-        let operands: Operands<_> =
-            [self.parameter, &gradient].into_iter().chain(buffers).collect();
-        update_alone(&operands, rule, self.step)
+        let operands = [self.parameter, &gradient].into_iter().chain(buffers);
+        Alone::new(operands.map(tch::Tensor::shallow_clone).collect(), rule)
     }
 }
 
@@ -120,21 +119,31 @@ impl State {
             let rule = self.settings.rules[due.rule];
             Rule { lr: lr * rule.lr, ..rule }
         };
+        let at = |due: &Due<'_>| {
+            let path = &self.slots.0[due.slot].path;
+            move |error: Error| error.at(path)
+        };
         let (mut batches, mut singles) = (FxHashMap::default(), Vec::new());
         for (due, overlaps) in due.iter().zip(overlapping(due)) {
             match due.source {
                 _ if due.addresses.is_empty() => {}
                 Source::Kept { checked: Some(checked), .. } if !overlaps => {
-                    let batch = batches.entry((due.rule, due.step, checked.kind, checked.device));
-                    batch.or_insert_with(|| Batch::new(rule(due), due.step, checked)).push(checked);
+                    match batches.entry((due.rule, due.step, checked.kind, checked.device)) {
+                        Entry::Occupied(batch) => batch.into_mut(),
+                        Entry::Vacant(new) => new.insert(Batch::new(rule(due), due.step, checked)?),
+                    }
+                    .push(checked);
                 }
-                _ => singles.push(due),
+                _ => singles.push((due, due.alone(rule(due)).map_err(at(due))?)),
             }
         }
+        let singles =
+            singles.iter().map(|(due, alone)| Ok((due, alone, alone.batch(rule(due), due.step)?)));
+        let singles = singles.collect::<Result<Vec<_>>>()?;
+
+        // All memory is allocated by now, so running out of it has changed nothing.
         batches.into_values().try_for_each(Batch::run)?;
-        singles.into_iter().try_for_each(|due| {
-            due.update_alone(rule(due)).map_err(|error| error.at(&self.slots.0[due.slot].path))
-        })
+        singles.into_iter().try_for_each(|(due, alone, batch)| alone.run(batch).map_err(at(due)))
     }
 }
 
@@ -189,32 +198,48 @@ fn overlapping(due: &[Due<'_>]) -> Vec<bool> {
     overlaps
 }
 
-/// Updates one parameter whose operands the kernel may not be able to take as they are.
-fn update_alone(operands: &[&tch::Tensor], rule: Rule, step: i64) -> Result<()> {
-    let facts = inspect_all(operands.iter().copied())?;
-    let (own, device) = (facts[0].kind()?, facts[0].device()?);
-    let kind = rule.working_kind(own, device);
-    // Tensors that are all laid out alike, as in channels-last, can be updated as vectors.
-    let in_place =
-        kind == own && facts.iter().all(|f| f.dense && f.strides() == facts[0].strides());
-    let stand_in = |(tensor, facts): (&&tch::Tensor, &Facts<'_>)| -> Result<tch::Tensor> {
-        if in_place {
-            return facts.flat();
-        }
-        let mut copy = tch::Tensor::f_empty(facts.sizes(), (kind, device.into()))?;
-        copy.f_copy_(&tensor.f_to_dense(None, false)?)?;
-        Ok(copy)
-    };
-    let stand_ins = operands.iter().zip(&facts).map(stand_in).collect::<Result<Vec<_>>>()?;
+/// One parameter whose operands the kernel may not be able to take as they are.
+struct Alone {
+    operands: Operands<tch::Tensor>,
+    stand_ins: Operands<tch::Tensor>,
+    /// The stand-ins are the operands' own elements, as vectors.
+    in_place: bool,
+}
 
-    let checked =
-        Checked::new(&inspect_all(&stand_ins)?, &rule).expect("stand-ins suit the kernel");
-    let mut batch = Batch::new(rule, step, checked);
-    batch.push(checked);
-    batch.run()?;
-    if in_place {
-        return autograd::mark_written(operands[0]);
+impl Alone {
+    fn new(mut operands: Operands<tch::Tensor>, rule: Rule) -> Result<Self> {
+        operands[1] = operands[1].f_to_dense(None, false)?;
+        let facts = inspect_all(&operands)?;
+        let (own, device) = (facts[0].kind()?, facts[0].device()?);
+        let kind = rule.working_kind(own, device);
+        // Tensors that are all laid out alike, as in channels-last, can be updated as vectors.
+        let in_place =
+            kind == own && facts.iter().all(|f| f.dense && f.strides() == facts[0].strides());
+        let stand_in = |facts: &Facts<'_>| match in_place {
+            true => facts.flat(),
+            false => Ok(tch::Tensor::f_empty(facts.sizes(), (kind, device.into()))?),
+        };
+        let stand_ins = facts.iter().map(stand_in).collect::<Result<_>>()?;
+        drop(facts);
+        Ok(Self { operands, stand_ins, in_place })
     }
-    let mut written = operands.iter().zip(&stand_ins).enumerate().filter(|(index, _)| *index != 1);
-    written.try_for_each(|(_, (tensor, values))| Ok(tensor.f_detach()?.f_copy_(values)?))
+
+    fn batch(&self, rule: Rule, step: i64) -> Result<Batch<'_>> {
+        let checked =
+            Checked::new(&inspect_all(&self.stand_ins)?, &rule).expect("stand-ins suit the kernel");
+        let mut batch = Batch::new(rule, step, checked)?;
+        batch.push(checked);
+        Ok(batch)
+    }
+
+    fn run(&self, batch: Batch<'_>) -> Result<()> {
+        if self.in_place {
+            return batch.run().and_then(|()| autograd::mark_written(&self.operands[0]));
+        }
+        let pairs = || self.operands.iter().zip(&self.stand_ins);
+        pairs().try_for_each(|(tensor, stand_in)| stand_in.shallow_clone().f_copy_(tensor))?;
+        batch.run()?;
+        let mut written = pairs().enumerate().filter(|(index, _)| *index != 1);
+        written.try_for_each(|(_, (tensor, values))| Ok(tensor.f_detach()?.f_copy_(values)?))
+    }
 }

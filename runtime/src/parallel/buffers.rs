@@ -9,6 +9,7 @@ use crate::device::Cpu;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::ToDevice;
 use crate::sys::inspect::inspect;
+use crate::sys::number;
 use crate::sys::stream::queue_copies;
 use crate::transfer::assign;
 use crate::tree::{Moves, Walk, each_tensor};
@@ -74,8 +75,9 @@ impl Changes {
             }
             if !after.f_equal(before)? {
                 let kept = after.f_eq_tensor(before)?;
-                let weights = wide(&kept.f_logical_not()?)?.f_mul_scalar(rows as f64)?;
-                let values = wide(&after)?.f_masked_fill(&kept, 0)?.f_mul(&weights)?;
+                let weights = number::mul(&wide(&kept.f_logical_not()?)?, (rows as f64).into())?;
+                let values =
+                    number::masked_fill(&wide(&after)?, &kept, 0.into())?.f_mul(&weights)?;
                 let change = tch::Tensor::f_stack(&[values, weights], 0)?.f_contiguous()?;
                 *total = Some(
                     total
@@ -109,14 +111,15 @@ impl Changes {
             let Some(total) = total else { continue };
             let (values, weights) = (total.f_get(0)?, total.f_get(1)?);
             // An infinite old value that every replica replaced must not come in as infinity times 0.
-            let others = weights.f_neg()?.f_add_scalar(rows)?;
-            let kept = wide(before)?.f_masked_fill(&others.f_eq(0)?, 0)?.f_mul(&others)?;
-            let mut after = values.f_add(&kept)?.f_div_scalar(rows)?;
+            let others = number::subtract_from(&weights, rows.into())?;
+            let kept = number::masked_fill(&wide(before)?, &others.f_logical_not()?, 0.into())?
+                .f_mul(&others)?;
+            let mut after = number::div(&values.f_add(&kept)?, rows.into())?;
             if !before.f_is_floating_point()? {
                 after = after.f_round()?;
             }
-            let after =
-                before.f_where_self(&weights.f_eq(0)?, &after.f_to_kind(before.f_kind()?)?)?;
+            let after = before
+                .f_where_self(&weights.f_logical_not()?, &after.f_to_kind(before.f_kind()?)?)?;
             assign(&layout.entries[position].tensor, &after)?;
         }
         Ok(())

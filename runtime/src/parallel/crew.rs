@@ -7,6 +7,7 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::stream::{self, Stream};
 use crate::sys::threads;
 
 /// One long-lived thread for each device. A lone replica runs on the caller's thread.
@@ -46,17 +47,20 @@ impl Crew {
     }
 
     /// Runs `work` on each replica's input, on that replica's thread, and waits for all of them.
-    /// No replica waits for another, so an error or a panic cannot hang the rest.
+    /// No replica waits for another, so an error or a panic cannot hang the rest. On cards they use
+    /// the caller's streams, so neither side needs to wait for what the other has queued.
     pub fn run<I: Send, O: Send>(
         &self,
         inputs: Vec<I>,
         work: impl Fn(I) -> Result<O> + Sync,
     ) -> Result<Vec<O>> {
         let inputs: Vec<_> = inputs.into_iter().map(|input| Mutex::new(Some(input))).collect();
+        let streams = Stream::current_on(&self.devices)?;
         let run = |index: usize| {
             let input = inputs[index].lock().unwrap_or_else(PoisonError::into_inner).take();
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-                work(input.expect("each input is taken once"))
+                let input = input.expect("each input is taken once");
+                stream::adopting(self.devices[index], &streams, || work(input))?
             }));
             let (kind, what) = match outcome {
                 Ok(Ok(output)) => return Ok(output),
@@ -66,7 +70,10 @@ impl Crew {
                         .downcast_ref::<String>()
                         .map(String::as_str)
                         .or(payload.downcast_ref::<&str>().copied());
-                    (ErrorKind::Replica, format!("panicked: {}", text.unwrap_or("no message")))
+                    (
+                        text.and_then(Error::kind_in).unwrap_or(ErrorKind::Replica),
+                        format!("panicked: {}", text.unwrap_or("no message")),
+                    )
                 }
             };
             Err(Error::new(kind, format!("replica {index}, on {}, {what}", self.devices[index])))

@@ -16,7 +16,6 @@ use crate::moves::{ToDevice, transfer};
 use crate::shape::Shape;
 use crate::sys::autograd::recording;
 use crate::sys::generator::Reseeded;
-use crate::sys::stream::Event;
 use crate::tensor::Tensor;
 use crate::tree::{Copying, Request};
 
@@ -73,6 +72,11 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         let world = World::join()?;
         let devices: Vec<_> = devices.as_ref().iter().map(|device| device.to_any()).collect();
         let prepare = || {
+            if devices.len() > 1 && devices.contains(&AnyDevice::Mps) {
+                let message =
+                    "libtorch crashes if several threads use MPS: make it the only device";
+                return Err(Error::new(ErrorKind::Device, message));
+            }
             let none =
                 || Error::new(ErrorKind::Invalid, "data parallelism needs at least one device");
             let model = model.into_device(*devices.first().ok_or_else(none)?)?;
@@ -188,8 +192,6 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
                 None
             });
         }
-        // The replicas' threads are not on the caller's stream.
-        Event::now(home)?.wait()?;
         let results = self.crew.run(inputs, |input| {
             let Some((replica, worker, shard, part)) = input else { return Ok(None) };
             worker.refresh(home)?;
@@ -199,7 +201,6 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
                 transfer(&shard, Request::to(worker.device, Copying::Never))?,
                 part,
             )?;
-            Event::now(worker.device.to_any())?.wait()?;
             Ok(Some((result, part.rows)))
         })?;
         Ok(results.into_iter().flatten().collect())
@@ -244,6 +245,7 @@ fn workers<M: ToDevice>(model: &M, layout: &Layout, devices: &[AnyDevice]) -> Re
 pub(super) fn from_closure(failure: Failure) -> Error {
     let causes =
         std::iter::successors(Some(&*failure as &dyn std::error::Error), |error| error.source());
-    let kind = failure.downcast_ref::<Error>().map_or(ErrorKind::Replica, Error::kind);
-    Error::new(kind, causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+    let text = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
+    let kind = failure.downcast_ref::<Error>().map(Error::kind).or_else(|| Error::kind_in(&text));
+    Error::new(kind.unwrap_or(ErrorKind::Replica), text)
 }

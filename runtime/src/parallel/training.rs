@@ -6,14 +6,14 @@ use super::layout::Class;
 use super::runner::{On, Part, from_closure};
 use super::worker::Worker;
 use super::{DataParallel, Divisible, Failure, Loss};
-use crate::device::{Device, Replica};
+use crate::device::Replica;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::ToDevice;
 use crate::optim::Optimizer;
 use crate::parameters::Parameters;
 use crate::sys::autograd::recording;
 use crate::sys::inspect::inspect;
-use crate::sys::stream::Event;
+use crate::sys::number;
 use crate::tree::{Moves, Walk, each_tensor};
 
 /// Totals over replicas, ranks and accumulated batches.
@@ -229,8 +229,8 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         match first.flag()?.filter(|_| self.world.size() > 1) {
             None => summed?,
             // A rank that has just run out of memory still takes part, or the others would wait for it.
-            Some(mut failures) => {
-                drop(failures.f_fill_(i64::from(summed.is_err()))?);
+            Some(failures) => {
+                drop(number::fill(&failures, i64::from(summed.is_err()).into())?);
                 let buckets: Vec<_> = first.flat.iter().map(|bucket| vec![bucket]).collect();
                 self.world.exchange(|collective| collective.sum(&buckets))?;
                 if failures.f_is_nonzero()? {
@@ -248,8 +248,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             |worker: &Worker| Some(worker.unit / divisor).filter(|&f| f != 0.0 && f != 1.0);
         if self.workers.iter().any(|worker| factor(worker).is_some()) {
             self.crew.run(self.workers.iter_mut().collect(), |worker| {
-                factor(worker).map_or(Ok(()), |factor| worker.buckets()?.scale(factor))?;
-                Event::now(worker.device.to_any())?.wait()
+                factor(worker).map_or(Ok(()), |factor| worker.buckets()?.scale(factor))
             })?;
         }
         let mut all = self.workers.iter_mut().map(Worker::buckets).collect::<Result<Vec<_>>>()?;
@@ -294,7 +293,7 @@ fn backward(
         worker.unit = items.map_or(1.0, |_| weight * part.of as f64 / part.rows as f64 * ranks);
     }
     if tensor.requires_grad() {
-        tensor.f_mul_scalar(weight / worker.unit)?.f_backward()?;
+        number::mul(&tensor, (weight / worker.unit).into())?.f_backward()?;
     }
     Ok(Progress { loss: tensor.f_double_value(&[])? * weight, ..counts })
 }

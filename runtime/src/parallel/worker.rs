@@ -11,7 +11,7 @@ use crate::inventory::inventory;
 use crate::moves::{Staging, ToDevice, transfer};
 use crate::sealed::Token;
 use crate::sys::autograd::recording;
-use crate::sys::stream::{Event, queue_copies};
+use crate::sys::stream::{self, queue_copies};
 use crate::transfer::writable;
 use crate::tree::{Copying, Moves, Path, Request, each_tensor_mut};
 
@@ -95,7 +95,8 @@ impl Worker {
             queue_copies(&self.buffers)
         })?;
         self.stale = false;
-        Event::now(home)?.wait()
+        // The host is on no stream.
+        if self.device.to_any().is_cpu() { stream::finish(home) } else { Ok(()) }
     }
 
     /// Ends the step, so that the next one starts from no gradient.

@@ -5,7 +5,7 @@ use tch::Kind;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::inventory::Entry;
-use crate::sys::autograd;
+use crate::sys::{autograd, number};
 
 /// What PyTorch adds to the norm before dividing by it.
 const EPSILON: f64 = 1e-6;
@@ -56,7 +56,7 @@ fn total_norm<'a>(gradients: impl IntoIterator<Item = &'a tch::Tensor>) -> Resul
             Kind::Half | Kind::BFloat16 => Kind::Float,
             wide => wide,
         };
-        let norm = gradient.f_norm_scalaropt_dim_dtype(2, &[][..], false, kind)?;
+        let norm = number::norm(gradient, kind)?;
         norms.entry((gradient.device(), kind)).or_default().push(norm);
     }
     norms.values().try_fold(0.0, |total: f64, norms| {

@@ -4,10 +4,12 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
 use std::{iter::FusedIterator, mem, panic, time::Duration};
 
-use crate::device::Device;
+use crate::device::{AnyDevice, Device};
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::ToDevice;
-use crate::sys::autograd;
+use crate::moves::{ToDevice, transfer};
+use crate::sys::stream::{self, Stream};
+use crate::sys::{autograd, backend};
+use crate::tree::{Copying, Request};
 
 const DEFAULT_DEPTH: usize = 2;
 const MAX_DEPTH: usize = 1024;
@@ -29,12 +31,13 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// ```
 pub trait Batches: Iterator + Sized + Send + 'static {
     /// Runs this iterator on a thread of its own, and yields each item's copy on `device`, in order.
+    /// On a card, the copies have a stream of their own, and overlap the kernels that you queue.
     fn prefetch_to<D>(self, device: D) -> Prefetch<<Self::Item as ToDevice>::On<D>>
     where
         D: Device + 'static,
         Self::Item: ToDevice<On<D>: Send>,
     {
-        Prefetch::new(self.map(move |item| item.to_device(device)))
+        Prefetch::new(self.map(move |item| copy(&item, device)), device.to_any())
     }
 
     /// As [`prefetch_to`](Self::prefetch_to), for a source that can fail. Its errors keep their
@@ -46,20 +49,28 @@ pub trait Batches: Iterator + Sized + Send + 'static {
         T: ToDevice<On<D>: Send>,
         E: From<Error> + Send,
     {
-        Prefetch::new(self.map(move |item| Ok(item?.to_device(device)?)))
+        Prefetch::new(self.map(move |item| Ok(copy(&item?, device)?)), device.to_any())
     }
 }
 
 impl<I: Iterator + Send + 'static> Batches for I {}
+
+fn copy<T: ToDevice, D: Device>(item: &T, device: D) -> Result<T::On<D>> {
+    transfer(item, Request { background: true, ..Request::to(device, Copying::Always) })
+}
 
 /// An iterator whose items are made on another thread; see [`Batches`].
 ///
 /// The thread starts at the first `next`, in that caller's gradient mode. A panic in the source
 /// resumes in the consumer, after the items before it. Dropping the iterator stops the thread once
 /// the source has made the item that it is working on.
+///
+/// libtorch's MPS back end crashes if two threads use it, so for that device there is no thread, and
+/// `next` makes each item.
 #[must_use = "iterators are lazy"]
 pub struct Prefetch<T, E = Error> {
     state: State<Result<T, E>>,
+    device: AnyDevice,
     depth: usize,
     remaining: (usize, Option<usize>),
 }
@@ -78,9 +89,9 @@ struct Worker<T> {
 }
 
 impl<T, E> Prefetch<T, E> {
-    fn new(source: impl Iterator<Item = Result<T, E>> + Send + 'static) -> Self {
+    fn new(source: impl Iterator<Item = Result<T, E>> + Send + 'static, device: AnyDevice) -> Self {
         let remaining = source.size_hint();
-        Self { state: State::Waiting(Box::new(source)), depth: DEFAULT_DEPTH, remaining }
+        Self { state: State::Waiting(Box::new(source)), device, depth: DEFAULT_DEPTH, remaining }
     }
 
     /// Sets how many batches may exist beyond those already yielded: 2 by default.
@@ -100,17 +111,24 @@ impl<T, E> Prefetch<T, E> {
 }
 
 impl<T: Send + 'static> Worker<T> {
-    fn start(mut source: Box<dyn Iterator<Item = T> + Send>, depth: usize) -> Result<Self> {
+    fn start(
+        mut source: Box<dyn Iterator<Item = T> + Send>,
+        device: AnyDevice,
+        depth: usize,
+    ) -> Result<Self> {
         // The worker holds one more while it waits for room.
         let (sender, items) = mpsc::sync_channel(depth - 1);
         let (living, alive) = mpsc::channel();
         let recording = autograd::is_recording();
+        // A missing card is each item's error.
+        let device = backend::require(device).map_or(AnyDevice::Cpu(0), |()| device);
+        let streams = Stream::current_on(&[device])?;
         let work = move || {
             let _living = living;
-            // The only error is that the consumer has gone.
-            let _ = autograd::recording(recording, move || {
-                source.try_for_each(|item| sender.send(item))
-            });
+            // Sending fails only once the consumer has gone.
+            let send_all = move || drop(source.try_for_each(|item| sender.send(item)));
+            stream::adopting(device, &streams, || autograd::recording(recording, send_all))
+                .expect("the consumer's card and stream exist");
         };
         match thread::Builder::new().name("typetorch-prefetch".into()).spawn(work) {
             Ok(thread) => Ok(Self { items, alive, thread }),
@@ -128,7 +146,13 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Prefetch<T
     fn next(&mut self) -> Option<Self::Item> {
         let (lower, upper) = mem::replace(&mut self.remaining, (0, Some(0)));
         let worker = match mem::replace(&mut self.state, State::Finished) {
-            State::Waiting(source) => match Worker::start(source, self.depth) {
+            State::Waiting(mut source) if self.device == AnyDevice::Mps => {
+                let item = source.next()?;
+                self.remaining = source.size_hint();
+                self.state = State::Waiting(source);
+                return Some(item);
+            }
+            State::Waiting(source) => match Worker::start(source, self.device, self.depth) {
                 Ok(worker) => worker,
                 Err(error) => return Some(Err(error.into())),
             },

@@ -10,8 +10,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::error::Result;
-use crate::moves::{Rejected, transfer};
+use crate::device::AnyDevice;
+use crate::error::{Error, ErrorKind, Result};
+use crate::moves::{Rejected, sites, transfer};
 use crate::sys::inspect::{Id, inspect};
 use crate::sys::storages::storages;
 use crate::tree::{Context, Mode, Moves, NodeMut, Path, Request, Retag, Walk, each_tensor_mut};
@@ -62,9 +63,9 @@ impl<M: Shareable> Shared<M> {
     ///
     /// Nothing is copied, except a tensor that is still reachable from outside the model, such as
     /// through a `tied()` handle or a live loss, so that no later write can reach a running thread.
-    /// If that copy fails, the error hands the model back, frozen.
+    /// If that copy fails, the error hands the model back, frozen. A model on MPS is refused as it is.
     pub fn new(mut model: M) -> Result<Self, Rejected<M>> {
-        match freeze(&mut model) {
+        match refuse_mps(&model).and_then(|()| freeze(&mut model)) {
             Ok(weights) => Ok(Self(Arc::new(Frozen { model: Mutex::new(model), weights }))),
             Err(error) => Err(Rejected::new(model, error)),
         }
@@ -97,6 +98,15 @@ impl<M> Deref for Instance<M> {
     fn deref(&self) -> &M {
         &self.0
     }
+}
+
+fn refuse_mps(model: &impl Walk<Moves>) -> Result<()> {
+    let Some(site) = sites(model)?.into_iter().find(|site| site.device == AnyDevice::Mps) else {
+        return Ok(());
+    };
+    let message = "libtorch crashes if several threads use MPS: keep the model on one thread and \
+                   send it requests, or share it on the CPU";
+    Err(Error::new(ErrorKind::Device, message).at(site.path))
 }
 
 /// Cuts `model` off from autograd and from every outside handle, and says which tensors are weights.

@@ -12,12 +12,18 @@ pub(super) trait Probe {
     /// Computes on `device`. That claims memory there, so ask only about a real candidate.
     fn try_out(&self, device: AnyDevice) -> Result<()>;
 
-    /// The back end's device `index`, or its first that works; else the status that says why not.
+    /// This process's number among those of its job on this machine, if a launcher gave it one.
+    fn local_rank(&self) -> Option<usize>;
+
+    /// The back end's device `index`. With none, a rank's own device, or else the first that works.
+    /// The error is the status that says why not.
     fn find(&self, backend: Backend, index: Option<usize>) -> Result<AnyDevice, BackendStatus> {
         let mut status = self.status(backend);
         if status.refuse(index.unwrap_or(0)).is_some() {
             return Err(status);
         }
+        let own = self.local_rank().filter(|_| backend != Backend::Cpu);
+        let index = index.or(own.map(|rank| rank % status.devices));
         let candidates = index.map_or(0..status.devices, |index| index..index + 1);
         for device in candidates.filter_map(|index| backend.device(index)) {
             match self.try_out(device) {
@@ -39,6 +45,10 @@ impl Probe for Libtorch {
 
     fn try_out(&self, device: AnyDevice) -> Result<()> {
         if device.is_cpu() { Ok(()) } else { sys::backend::try_out(device) }
+    }
+
+    fn local_rank(&self) -> Option<usize> {
+        std::env::var("LOCAL_RANK").ok()?.trim().parse().ok()
     }
 }
 
@@ -122,6 +132,7 @@ mod tests {
         loaded: Vec<(Backend, usize)>,
         broken: Vec<AnyDevice>,
         tried: RefCell<Vec<AnyDevice>>,
+        local_rank: Option<usize>,
     }
 
     impl Machine {
@@ -151,6 +162,19 @@ mod tests {
                 return Err(Error::new(ErrorKind::Torch, "no kernel image"));
             }
             Ok(())
+        }
+
+        fn local_rank(&self) -> Option<usize> {
+            self.local_rank
+        }
+    }
+
+    #[test]
+    fn a_rank_tries_only_its_own_card_unless_it_prefers_another() {
+        for (rank, setting, card) in [(1, "", 1), (1, "cuda", 1), (4, "", 0), (1, "cuda:3", 3)] {
+            let machine = Machine { local_rank: Some(rank), ..Machine::with(Backend::Cuda, 4) };
+            assert_eq!(machine.choose(setting).device, AnyDevice::Cuda(card));
+            assert_eq!(*machine.tried.borrow(), [AnyDevice::Cuda(card)]);
         }
     }
 

@@ -41,6 +41,7 @@ pub(super) fn choice() -> Choice {
 }
 
 /// The device to run on: the preferred one if it works, else the first GPU that does, else the CPU.
+/// Under `torchrun`, the only GPU that a rank tries is the one that `LOCAL_RANK` gives it.
 ///
 /// The preference comes from [`prefer_device`], or else from `TYPETORCH_DEVICE`. One that cannot be
 /// followed, and a fall back to the CPU, each warn once: through [`log`], or on standard error if

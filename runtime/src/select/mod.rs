@@ -1,11 +1,13 @@
 //! Choosing a device at run time, and explaining the choice.
 
+mod card;
 mod choice;
 mod current;
 mod dispatch;
 mod preference;
 mod report;
 
+pub use card::{current_card, set_current_card};
 pub use current::{prefer_device, reset_device_selection, select_device, try_select_device};
 #[doc(hidden)]
 pub use dispatch::unlisted_device;

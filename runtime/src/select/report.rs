@@ -11,7 +11,8 @@ use crate::sys::backend::{self, DeviceMemory};
 impl Backend {
     /// Whether this back end is loaded and functional, how many devices it has, or why it has none.
     ///
-    /// It runs a trial computation, which starts the driver's context on the first card.
+    /// It runs a trial computation, which starts the driver's context on the first card, or on a
+    /// rank's own.
     pub fn status(self) -> BackendStatus {
         Libtorch.find(self, None).err().unwrap_or_else(|| Libtorch.status(self))
     }

@@ -1,7 +1,7 @@
 //! One allocation that several tensors share without being views of each other.
 //!
 //! Each tensor has its own storage object and version counter, so updating one in place does not
-//! disturb another's backward pass. Each holds a lease that keeps the block alive.
+//! disturb another's backward pass. Each keeps the block's memory alive.
 
 use std::alloc::{self, Layout};
 use std::sync::Arc;
@@ -12,8 +12,7 @@ use torch_sys::C_tensor;
 
 use super::inspect::{Facts, inspect, scalar_type};
 use super::mapping::{self, Mapping};
-use super::{Status, new_tensor};
-use crate::device::AnyDevice;
+use super::{Status, bytes, new_tensor};
 use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
@@ -44,7 +43,7 @@ pub(crate) struct Block {
 enum Backing {
     Heap { allocation: *mut u8, layout: Layout },
     Mapped(Mapping),
-    Torch(tch::Tensor),
+    Card(tch::Tensor),
 }
 
 // SAFETY: a block owns its memory, and libtorch frees a tensor on any thread.
@@ -108,18 +107,15 @@ impl Block {
         Ok(Self { start: mapping.start, len, backing: Backing::Mapped(mapping) })
     }
 
-    /// Memory from libtorch's allocator for `device`, and a tensor of bytes on all of it.
-    pub fn on_device(len: usize, device: AnyDevice) -> Result<(Self, tch::Tensor)> {
-        assert!(device != AnyDevice::Mps, "an MPS pointer is a handle, which cannot be offset");
-        let size = i64::try_from(len).map_err(|_| out_of_memory(len))?;
-        let bytes = tch::Tensor::f_empty([size], (Kind::Uint8, device.check_index()?.into()))?;
-        let start = inspect(&bytes)?.data;
-        Ok((Self { start, len, backing: Backing::Torch(bytes.shallow_clone()) }, bytes))
+    /// Memory on `card`, from libtorch's allocator and for the current stream.
+    pub fn on_card(len: usize, card: usize) -> Result<Self> {
+        let bytes = bytes::allocate(len, card, false)?;
+        Ok(Self { start: inspect(&bytes)?.data, len, backing: Backing::Card(bytes) })
     }
 
     /// The memory of a host block, to be written before it is read.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        assert!(!matches!(self.backing, Backing::Torch(_)));
+        assert!(!matches!(self.backing, Backing::Card(_)));
         // SAFETY: the block owns `len` host bytes at `start`. No tensor is on them, since each
         // would hold an `Arc` that rules out `&mut self`.
         unsafe { slice::from_raw_parts_mut(self.start, self.len) }
@@ -143,14 +139,16 @@ impl Block {
             }
             Form::RowMajor(sizes) => (sizes, ptr::null()),
         };
-        let home = match &self.backing {
-            Backing::Torch(home) => home.as_ptr(),
-            _ => ptr::null(),
+        let (home, lease) = match &self.backing {
+            Backing::Card(home) => (home.as_ptr(), ptr::null_mut()),
+            _ => {
+                let lease = Box::new(Lease::new(self, offset..offset + bytes));
+                (ptr::null(), Box::into_raw(lease).cast())
+            }
         };
-        let lease = Box::into_raw(Box::new(Lease::new(self, offset..offset + bytes))).cast();
         let (data, scalar) = (self.start.wrapping_add(offset), scalar_type(kind));
-        // SAFETY: the elements are dense and lie in the block, as asserted. The lease keeps them
-        // valid until the bridge passes it to `release`, which it does once, also on failure.
+        // SAFETY: the elements are dense and lie in the block, as asserted. The bridge shares a
+        // card's memory. A lease keeps the host's until `release` gets it, once, also on failure.
         unsafe {
             new_tensor(|out| {
                 tt_adopt(

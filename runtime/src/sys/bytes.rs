@@ -19,7 +19,7 @@ unsafe extern "C" {
         out: *mut *mut C_tensor,
     ) -> Status;
     fn tt_cast(to: *mut u8, to_type: i8, from: *const u8, from_type: i8, length: i64) -> Status;
-    fn tt_pinned(bytes: i64, device: RawDevice, out: *mut *mut C_tensor) -> Status;
+    fn tt_allocate(bytes: i64, device: RawDevice, pinned: bool, out: *mut *mut C_tensor) -> Status;
 }
 
 impl<'a> Facts<'a> {
@@ -111,9 +111,17 @@ pub(crate) fn cast(to: &mut [u8], to_kind: Kind, from: &[u8], from_kind: Kind) -
     })
 }
 
-/// A tensor of `len` page-locked host bytes, from which `device` can copy without blocking.
-pub(crate) fn pinned(len: usize, device: AnyDevice) -> Result<tch::Tensor> {
-    let device = RawDevice::new(device)?;
+/// A tensor of `len` page-locked host bytes, which `card` can copy to and from without blocking.
+///
+/// It must outlive those copies: libtorch does not keep it for them.
+pub(crate) fn pinned(len: usize, card: usize) -> Result<tch::Tensor> {
+    allocate(len, card, true)
+}
+
+/// A tensor of `len` bytes on `card`, or pinned for it, that can be dropped after a sticky error.
+pub(super) fn allocate(len: usize, card: usize, pinned: bool) -> Result<tch::Tensor> {
+    let (len, device) =
+        (len.try_into().unwrap_or(i64::MAX), RawDevice::new(AnyDevice::Cuda(card))?);
     // SAFETY: the bridge writes a new tensor to `out` unless it fails.
-    unsafe { new_tensor(|out| tt_pinned(len as i64, device, out)) }
+    unsafe { new_tensor(|out| tt_allocate(len, device, pinned, out)) }
 }

@@ -7,7 +7,7 @@ use tch::Kind;
 use torch_sys::C_tensor;
 
 use super::inspect::{Facts, Id, inspect};
-use super::{Status, check, threads};
+use super::{Status, check, number, threads};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
@@ -113,12 +113,15 @@ pub(crate) struct Batch<'a> {
     step: i64,
     like: Checked<'a>,
     rows: Vec<Row>,
+    /// The step's number, on the parameters' device.
+    counter: tch::Tensor,
 }
 
 impl<'a> Batch<'a> {
     /// An empty batch for parameters `like` this one, and step number `step`, counted from 1.
-    pub fn new(rule: Rule, step: i64, like: Checked<'a>) -> Self {
-        Self { rule, step, like, rows: Vec::new() }
+    /// Running it allocates nothing more on a card.
+    pub fn new(rule: Rule, step: i64, like: Checked<'a>) -> Result<Self> {
+        Ok(Self { rule, step, like, rows: Vec::new(), counter: step_tensor(step, like.device)? })
     }
 
     /// Adds a parameter. The caller keeps parameters that overlap in separate batches.
@@ -129,8 +132,7 @@ impl<'a> Batch<'a> {
 
     /// Updates the parameters and their state in place, and marks the parameters as written.
     pub fn run(self) -> Result<()> {
-        let Self { rule, step, like: Checked { device, .. }, rows } = self;
-        let counter = || tch::Tensor::f_scalar_tensor(step, (Kind::Float, device.into()));
+        let Self { rule, step, like: Checked { device, .. }, rows, counter } = self;
         let call = |rows: &[Row], counter: &tch::Tensor| {
             if rows.is_empty() {
                 return Ok(());
@@ -143,9 +145,7 @@ impl<'a> Batch<'a> {
         };
         let (small, large): (Vec<Row>, Vec<Row>) =
             rows.into_iter().partition(|row| device.is_cpu() && row.elements < LARGE);
-        if !large.is_empty() {
-            call(&large, &counter()?)?;
-        }
+        call(&large, &counter)?;
         let mut cost = 0;
         let tasks = small.chunk_by(|row, _| {
             cost = if cost < TASK { cost + row.elements + OVERHEAD } else { 0 };
@@ -157,8 +157,12 @@ impl<'a> Batch<'a> {
             tasks = small.chunks(small.len().div_ceil(2)).collect();
         }
         // A counter each, since threads that share one fight over its reference count.
-        threads::for_each(tasks, |rows, _: &mut ()| call(rows, &counter()?))
+        threads::for_each(tasks, |rows, _: &mut ()| call(rows, &step_tensor(step, device)?))
     }
+}
+
+fn step_tensor(step: i64, device: AnyDevice) -> Result<tch::Tensor> {
+    number::full(&[], step.into(), (Kind::Float, device.into()))
 }
 
 impl Facts<'_> {

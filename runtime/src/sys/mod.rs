@@ -16,6 +16,8 @@ pub(crate) mod group;
 pub(crate) mod inspect;
 pub(crate) mod mapping;
 pub(crate) mod number;
+#[cfg(all(libtorch_cuda, target_os = "linux"))]
+mod nvrtc;
 pub(crate) mod pages;
 pub(crate) mod sizes;
 pub(crate) mod storages;

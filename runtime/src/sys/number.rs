@@ -92,6 +92,17 @@ operations! {
     where_else = atg_where_scalarother(mask, x; n);
     masked_fill = atg_masked_fill(x, mask; n);
     full_like = atg_full_like(x; n);
+    fill = atg_fill_(x; n);
+}
+
+/// The 2-norm of all elements, computed in `kind`.
+pub(crate) fn norm(x: &Tensor, kind: Kind) -> Result<Tensor> {
+    let (order, axes) = (Scalar::new(2.into()), [0_i64; 0]);
+    let (x, kind) = (x.as_ptr().cast_mut(), scalar_type(kind).into());
+    // SAFETY: the tensor and the number outlive the call, and no axis is read.
+    unsafe {
+        finish(|out| c::atg_norm_scalaropt_dim_dtype(out, x, order.0, axes.as_ptr(), 0, 0, kind))
+    }
 }
 
 /// A dtype and a device as torch-sys numbers them.

@@ -57,8 +57,30 @@ pub(crate) fn dismiss() {
 
 /// Sets how many threads libtorch uses for the calling thread's work, and for threads yet to start.
 pub(crate) fn set_own_count(count: i32) {
-    // libtorch and the bridge each reset a thread's count when it first uses them.
+    // libtorch resets a thread's count when that first uses it.
     tch::get_num_threads();
-    let _ = for_each(vec![()], |(), (): &mut ()| Ok(()));
     tch::set_num_threads(count);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Condvar;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn tasks_run_side_by_side() {
+        set_own_count(2);
+        let (begun, changed) = (Mutex::new(0), Condvar::new());
+        let meet = |(), (): &mut ()| {
+            let mut count = begun.lock().unwrap();
+            *count += 1;
+            changed.notify_all();
+            let waited = changed.wait_timeout_while(count, Duration::from_secs(60), |n| *n < 2);
+            assert!(!waited.unwrap().1.timed_out(), "the other task has not begun");
+            Ok(())
+        };
+        for_each(vec![(), ()], meet).unwrap();
+    }
 }

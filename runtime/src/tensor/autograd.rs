@@ -1,4 +1,4 @@
-//! Gradients and random seeds.
+//! Gradients.
 
 use super::Tensor;
 use super::call::{OrPanic, run, shape_error};
@@ -13,11 +13,6 @@ use crate::sys::inspect::inspect;
 /// Runs `body` without recording gradients on this thread, and restores the mode even on a panic.
 pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
     recording(false, body)
-}
-
-/// Seeds libtorch's generators on every device. The samples are PyTorch's for the same seed.
-pub fn manual_seed(seed: u64) {
-    tch::manual_seed(seed.cast_signed());
 }
 
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {

@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::dtype::Float;
 use crate::shape::length::saturate;
 use crate::shape::{Const, Dim, Dyn};
-use crate::sys::autograd::mark_written;
+use crate::sys::{autograd::mark_written, number};
 
 impl<B: Dim, C: Dim, H: Dim, W: Dim, T: Float, D: Device> Tensor<(B, C, H, W), T, D> {
     #[track_caller]
@@ -67,7 +67,7 @@ impl<B: Dim, C: Dim, H: Dim, W: Dim, T: Float, D: Device> Tensor<(B, C, H, W), T
             let output = normalise(&aliases.0, &aliases.1, true, momentum)?;
             mark_written(mean)?;
             mark_written(variance)?;
-            drop(batches.as_tch().shallow_clone().f_add_scalar_(1)?);
+            drop(number::add_in_place(batches.as_tch(), 1.into())?);
             Ok(output)
         })
         .or_panic()

@@ -22,9 +22,11 @@ mod layout;
 mod operators;
 mod pointwise;
 mod products;
+mod random;
 mod reduce;
 mod reshape;
 
-pub use autograd::{manual_seed, no_grad};
+pub use autograd::no_grad;
 pub(crate) use handle::Handle;
 pub use handle::Tensor;
+pub use random::{Generator, manual_seed};

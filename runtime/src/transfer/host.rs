@@ -37,6 +37,12 @@ impl Source<'_> {
         }
     }
 
+    /// Whether this is a file, in which `next` begins `bytes` further on.
+    pub(super) fn meets(self, bytes: usize, next: Self) -> bool {
+        matches!((self, next), (Self::File { file, offset }, Self::File { file: other, offset: start })
+            if std::ptr::eq(file, other) && offset + bytes as u64 == start)
+    }
+
     fn read(self, to: &mut [u8]) -> Result<()> {
         match self {
             Self::Memory(from) => to.copy_from_slice(&from[..to.len()]),
@@ -71,7 +77,7 @@ impl Cast {
     }
 
     /// The narrower of the two dtypes: the one to send between devices.
-    pub fn wire(self) -> Kind {
+    pub fn narrower(self) -> Kind {
         if self.to.elt_size_in_bytes() < self.from.elt_size_in_bytes() {
             self.to
         } else {

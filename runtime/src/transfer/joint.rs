@@ -5,6 +5,7 @@ use tch::Kind;
 use super::overlap::{self, View};
 use super::overwrite::writable;
 use super::plan::Item;
+use super::strided;
 use crate::error::Result;
 use crate::sys::autograd::recording;
 
@@ -93,7 +94,7 @@ impl Joint {
             let from =
                 if item.linked { item.tensor.shallow_clone() } else { item.tensor.f_detach()? };
             let (mut to, from) = writable(&place(&buffer, view, item)?, &from)?;
-            to.f_copy_(&from)?;
+            strided::copy_into(&mut to, &from)?;
         }
         Ok(buffer)
     }

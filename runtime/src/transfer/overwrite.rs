@@ -2,14 +2,14 @@
 
 use tch::Kind;
 
-use super::batch::{Job, run};
 use super::host::{self, Cast, Fill, Source};
 use super::overlap::{View, overlapping_pairs};
-use super::staged::{self, Stream, Upload};
+use super::ring::Ring;
+use super::{batch, staged, strided};
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::inspect::inspect;
-use crate::sys::{autograd, bytes};
+use crate::sys::{autograd, bytes, stream};
 
 /// Tensors of up to this many bytes are read together with their neighbours in the file.
 const SMALL: usize = 8 << 10;
@@ -39,33 +39,45 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
             None => lanes.push((key, vec![write])),
         }
     }
-    for ((device, cast), lane) in lanes {
-        if device.is_cpu() {
-            let mut handles: Vec<_> =
-                lane.iter().map(|write| write.tensor.shallow_clone()).collect();
-            let targets = bytes::host_bytes_mut(&mut handles)?;
-            let mut fills = Vec::with_capacity(lane.len());
-            for (write, target) in lane.into_iter().zip(targets) {
-                match target {
-                    Some(to) => fills.push(Fill { to, from: write.source }),
-                    None => indirect.push(write),
-                }
-            }
-            if cast.from == cast.to {
-                fill_small(&mut fills, cast)?;
-            }
-            fills.sort_unstable_by_key(|fill| fill.to.as_ptr());
-            host::fill(&mut fills, cast)?;
-        } else {
-            let upload = |write: &&Overwrite<'_>| inspect(write.tensor)?.flat();
-            let vectors = lane.iter().map(upload).collect::<Result<Vec<_>>>()?;
-            let uploads = vectors.into_iter().zip(&lane);
-            let uploads = uploads
-                .map(|(to, write)| Upload { parts: vec![(0..to.numel(), write.source)], to });
-            staged::upload(&uploads.collect::<Vec<_>>(), cast, &mut Stream(device))?;
+    Ring::run(|ring| {
+        lanes.into_iter().try_for_each(|((device, cast), lane)| match device.card() {
+            Some(card) => upload(ring, &lane, card, cast),
+            None => fill_host(lane, cast, &mut indirect),
+        })
+    })?;
+    indirect.into_iter().try_for_each(|write| {
+        assign(write.tensor, &write.values()?)?;
+        stream::finish(inspect(write.tensor)?.device()?)
+    })
+}
+
+fn upload(ring: &mut Ring, writes: &[&Overwrite<'_>], card: usize, cast: Cast) -> Result<()> {
+    let vector = |write: &&Overwrite<'_>| inspect(write.tensor)?.flat();
+    let vectors = writes.iter().map(vector).collect::<Result<_>>()?;
+    let sources: Vec<_> =
+        writes.iter().map(|write| vec![(0..write.tensor.numel(), write.source)]).collect();
+    staged::upload(ring, &sources, vec![(card, vectors)], cast)
+}
+
+/// Writes host tensors, but for those that overlap another, which it adds to `left`.
+fn fill_host<'w, 'a>(
+    writes: Vec<&'w Overwrite<'a>>,
+    cast: Cast,
+    left: &mut Vec<&'w Overwrite<'a>>,
+) -> Result<()> {
+    let mut handles: Vec<_> = writes.iter().map(|write| write.tensor.shallow_clone()).collect();
+    let mut fills = Vec::with_capacity(writes.len());
+    for (write, target) in writes.into_iter().zip(bytes::host_bytes_mut(&mut handles)?) {
+        match target {
+            Some(to) => fills.push(Fill { to, from: write.source }),
+            None => left.push(write),
         }
     }
-    indirect.into_iter().try_for_each(|write| assign(write.tensor, &write.values()?))
+    if cast.from == cast.to {
+        fill_small(&mut fills, cast)?;
+    }
+    fills.sort_unstable_by_key(|fill| fill.to.as_ptr());
+    host::fill(&mut fills, cast)
 }
 
 /// Carries out and removes the small fills from files, for which a system call each would cost
@@ -74,12 +86,7 @@ fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
     let small =
         |fill: &mut Fill<'_>| fill.to.len() <= SMALL && matches!(fill.from, Source::File { .. });
     let mut small: Vec<_> = fills.extract_if(.., small).collect();
-    let adjacent = |a: &Fill<'_>, b: &Fill<'_>| match (a.from.skip(a.to.len()), b.from) {
-        (Source::File { file, offset: end }, Source::File { file: next, offset: start }) => {
-            std::ptr::eq(file, next) && end == start
-        }
-        _ => false,
-    };
+    let adjacent = |a: &Fill<'_>, b: &Fill<'_>| a.from.meets(a.to.len(), b.from);
     let mut buffer = vec![0; RUN];
     for mut rest in small.chunk_by_mut(adjacent) {
         while let Some(from) = rest.first().map(|first| first.from) {
@@ -104,7 +111,7 @@ fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
 /// Copies `values`, which have its shape, into `tensor`, unseen by autograd.
 pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
     let (mut to, from) = writable(&tensor.f_detach()?, &values.f_detach()?)?;
-    Ok(to.f_copy_(&from)?)
+    strided::copy_into(&mut to, &from)
 }
 
 /// Handles for a copy into `to` from a tensor of its shape. An axis along which `to` is expanded
@@ -184,8 +191,6 @@ impl Overwrite<'_> {
     /// The new elements, on the host.
     fn values(&self) -> Result<tch::Tensor> {
         let facts = inspect(self.tensor)?;
-        let host = AnyDevice::Cpu(0);
-        let job = Job::of_bytes(self.source, facts.sizes(), self.kind, facts.kind()?, host);
-        Ok(run(&[job])?.remove(0))
+        batch::read(self.source, facts.sizes(), self.kind, facts.kind()?)
     }
 }

@@ -7,12 +7,12 @@ use smallvec::SmallVec;
 use super::batch::{self, Job};
 use super::joint::Joint;
 use super::plan::{Item, Plan};
+use super::strided;
 use crate::device::AnyDevice;
 use crate::dtype;
 use crate::error::{Error, Result};
 use crate::sys::inspect::inspect;
-use crate::sys::stream::Event;
-use crate::sys::{autograd, backend, frozen};
+use crate::sys::{autograd, backend, frozen, stream};
 use crate::tree::{Order, Role};
 
 /// An error, with the positions of the leaves that it is about. The caller knows their paths.
@@ -127,45 +127,61 @@ fn carry_out(items: &[Item<'_>], plan: Plan) -> Result<Results, Fault> {
         Joint::new(items, members).map_err(blame)
     };
     let joints = plan.joints.into_iter().map(joint).collect::<Result<Vec<_>, _>>()?;
-    let spans = joints.iter().filter_map(|joint| Some((joint.leader(), joint.span.as_ref()?)));
+    // Host tensors with gaps are closed up here, to reach a card with the others.
+    let (gapped, other): (Vec<_>, Vec<_>) =
+        plan.other.into_iter().partition(|&index| is_gapped_upload(&items[index]));
+    let closed_up = gapped.iter().map(|&index| {
+        let tensor = items[index].tensor;
+        Ok((index, tensor.f_detach()?.f_to_dtype(tensor.f_kind()?, false, true)?))
+    });
+    let closed_up = closed_up.collect::<Result<Vec<_>>>()?;
     let spans =
-        spans.map(|(leader, span)| Ok((leader, inspect(span)?))).collect::<Result<Vec<_>>>()?;
+        joints.iter().filter_map(|joint| Some((joint.leader(), joint.span.as_ref()?, false)));
+    let stand_ins =
+        closed_up.iter().map(|(index, dense)| (*index, dense, items[*index].trainable()));
+    let stand_ins = stand_ins
+        .chain(spans)
+        .map(|(index, dense, trainable)| Ok((index, inspect(dense)?, trainable)));
+    let stand_ins = stand_ins.collect::<Result<Vec<_>>>()?;
 
-    let mut jobs = SmallVec::<[Job<'_>; 4]>::with_capacity(plan.dense.len() + spans.len());
+    let mut jobs = SmallVec::<[Job<'_>; 4]>::with_capacity(plan.dense.len() + stand_ins.len());
     let dense =
         plan.dense.iter().map(|&index| (index, &items[index].facts, items[index].trainable()));
     for (index, facts, trainable) in
-        dense.chain(spans.iter().map(|(leader, facts)| (*leader, facts, false)))
+        dense.chain(stand_ins.iter().map(|(index, facts, trainable)| (*index, facts, *trainable)))
     {
-        let Order { device, kind, .. } = items[index].order;
-        jobs.push(Job::of_tensor(facts, device, kind, trainable).map_err(blame(index))?);
+        jobs.push(Job::new(facts, items[index].order, trainable).map_err(blame(index))?);
     }
     let mut copies = batch::run(&jobs)?.into_iter();
 
     let mut results: Results = items.iter().map(|_| None).collect();
-    for &index in &plan.dense {
+    for &index in plan.dense.iter().chain(&gapped) {
         results[index] = copies.next();
     }
     for joint in &joints {
         let copied = joint.span.as_ref().and_then(|_| copies.next());
         joint.finish(items, copied, &mut results).map_err(blame(joint.leader()))?;
     }
-    for &index in &plan.other {
+    for &index in &other {
         results[index] = Some(copy_with_libtorch(&items[index]).map_err(blame(index))?);
     }
     for (handle, original) in plan.ties {
         results[handle] = results[original].as_ref().map(tch::Tensor::shallow_clone);
     }
-    if !(joints.is_empty() && plan.other.is_empty()) {
-        devices.into_iter().try_for_each(|device| Event::now(device)?.wait())?;
+    if !(joints.is_empty() && other.is_empty()) {
+        devices.into_iter().try_for_each(stream::finish)?;
     }
     Ok(results)
 }
 
+fn is_gapped_upload(item: &Item<'_>) -> bool {
+    let from_host = item.facts.device().is_ok_and(AnyDevice::is_cpu);
+    from_host && item.order.device.card().is_some() && item.facts.strided && !item.linked
+}
+
 fn copy_with_libtorch(item: &Item<'_>) -> Result<tch::Tensor> {
-    let copy = |tensor: &tch::Tensor| -> Result<_> {
-        Ok(tensor.f_to_device_(item.order.device.into(), item.target_kind()?, false, true)?)
-    };
+    let copy =
+        |tensor: &tch::Tensor| strided::copy_to(tensor, item.order.device, item.target_kind()?);
     if item.linked {
         return copy(item.tensor);
     }

@@ -1,217 +1,122 @@
-//! Streams data to or from a device through a ring of staging buffers, so that the host packs or
-//! unpacks one buffer while the device copies another.
+//! Streams vectors to, from and between cards, a chunk at a time.
+//!
+//! Elements cross in the narrower dtype, unless the card that would have to cast has no room to.
 
 use std::{collections::VecDeque, mem, ops::Range};
 
+use super::card::{CardEnd, Laid};
+use super::chunk::{self, Chunk, Window};
 use super::host::{self, Cast, Fill, Source};
 use super::packing::carve;
-use crate::device::AnyDevice;
+use super::ring::{BUFFERS, Ring};
 use crate::error::Result;
 use crate::sys::bytes;
 use crate::sys::inspect::inspect;
-use crate::sys::stream::{Event, queue_copies};
+use crate::sys::stream::queue_copies;
 
-/// How many staging buffers there are.
-const RING: usize = 3;
+/// Vectors of one dtype, and the card that they are on.
+pub(super) type OnCard = (usize, Vec<tch::Tensor>);
 
-/// The calls that need a device. Tests replace them with copies that happen as late as they may.
-pub(super) trait Link {
-    type Mark;
+/// Where the elements of one vector come from, in order. Those with no source get any value.
+pub(super) type Parts<'a> = Vec<(Range<usize>, Source<'a>)>;
 
-    /// The size of a staging buffer, in bytes.
-    const BUFFER: usize;
-
-    /// A tensor of `len` bytes that the device can copy to and from without blocking.
-    fn buffer(&mut self, len: usize) -> Result<tch::Tensor>;
-
-    /// Queues a copy into the first tensor of each pair from the second.
-    fn queue(&mut self, pairs: Vec<(tch::Tensor, tch::Tensor)>) -> Result<()>;
-
-    /// The point after everything queued so far.
-    fn mark(&mut self) -> Result<Self::Mark>;
-
-    fn wait(&mut self, mark: Self::Mark) -> Result<()>;
-}
-
-/// The calling thread's current stream on a GPU.
-pub(super) struct Stream(pub AnyDevice);
-
-impl Link for Stream {
-    type Mark = Event;
-
-    const BUFFER: usize = 16 << 20;
-
-    fn buffer(&mut self, len: usize) -> Result<tch::Tensor> {
-        bytes::pinned(len, self.0)
-    }
-
-    fn queue(&mut self, pairs: Vec<(tch::Tensor, tch::Tensor)>) -> Result<()> {
-        queue_copies(&pairs)
-    }
-
-    fn mark(&mut self) -> Result<Event> {
-        Event::now(self.0)
-    }
-
-    fn wait(&mut self, mark: Event) -> Result<()> {
-        mark.wait()
-    }
-}
-
-/// Some elements of one vector, and where they lie in a staging buffer.
-struct Window {
-    vector: usize,
-    elements: Range<usize>,
-    at: usize,
-}
-
-/// Cuts vectors of these lengths into loads of at most `capacity` elements.
-fn loads(lengths: impl Iterator<Item = usize>, capacity: usize) -> Vec<Vec<Window>> {
-    let mut loads: Vec<Vec<Window>> = Vec::new();
-    let mut at = capacity;
-    for (vector, length) in lengths.enumerate() {
-        let mut start = 0;
-        while start < length {
-            if at == capacity {
-                loads.push(Vec::new());
-                at = 0;
-            }
-            let end = length.min(start + capacity - at);
-            loads.last_mut().expect("pushed above").push(Window {
-                vector,
-                elements: start..end,
-                at,
-            });
-            (at, start) = (at + end - start, end);
+/// Queues copies that fill the vectors on each of `cards` from `sources`, which are read once.
+pub(super) fn upload(
+    ring: &mut Ring,
+    sources: &[Parts<'_>],
+    cards: Vec<OnCard>,
+    cast: Cast,
+) -> Result<()> {
+    let end = |(card, vectors)| CardEnd::new(card, vectors, cast.to, cast.narrower());
+    let ends = cards.into_iter().map(end).collect::<Result<Vec<_>>>()?;
+    let wire = ends.iter().fold(cast.narrower(), |wire, end| end.wire_or_own(wire));
+    for chunk in chunk::cut(&ends[0].vectors, wire.elt_size_in_bytes()) {
+        let turn = ring.next(chunk.len * wire.elt_size_in_bytes(), ends[0].card)?;
+        pack(ring.buffer(turn), &chunk, sources, Cast { to: wire, ..cast })?;
+        for end in &ends {
+            ring.queue(turn, end.card, |buffer| {
+                end.receive(&chunk, wire, &Laid::on(buffer, &chunk, wire)?)
+            })?;
         }
     }
-    loads
+    Ok(())
 }
 
-fn load_len(load: &[Window]) -> usize {
-    load.last().map_or(0, |last| last.at + last.elements.len())
-}
-
-fn slice(vector: &tch::Tensor, elements: &Range<usize>) -> Result<tch::Tensor> {
-    let facts = inspect(vector)?;
-    facts.alias(facts.kind()?, facts.offset as usize + elements.start, elements.len())
-}
-
-/// Runs `stream`, and then waits for the device even if that failed.
-fn finishing<L: Link>(link: &mut L, stream: impl FnOnce(&mut L) -> Result<()>) -> Result<()> {
-    let streamed = stream(link);
-    streamed.and(link.mark().and_then(|end| link.wait(end)))
-}
-
-/// A vector on the device, and the sources of its elements. Elements with no source get any value.
-pub(super) struct Upload<'a> {
-    pub to: tch::Tensor,
-    pub parts: Vec<(Range<usize>, Source<'a>)>,
-}
-
-pub(super) fn upload<L: Link>(uploads: &[Upload<'_>], cast: Cast, link: &mut L) -> Result<()> {
-    let wire = cast.wire();
-    let (width, source_width) = (wire.elt_size_in_bytes(), cast.from.elt_size_in_bytes());
-    let loads = loads(uploads.iter().map(|upload| upload.to.numel()), L::BUFFER / width);
-    let mut in_flight = VecDeque::with_capacity(RING);
-    finishing(link, |link| {
-        for load in &loads {
-            let oldest = if in_flight.len() == RING { in_flight.pop_front() } else { None };
-            let mut buffer = match oldest {
-                Some((mark, buffer)) => link.wait(mark).map(|()| buffer)?,
-                None => link.buffer(load_len(&loads[0]) * width)?,
-            };
-
-            let mut parts = Vec::new();
-            for Window { vector, elements, at } in load {
-                for (part, source) in &uploads[*vector].parts {
-                    let (start, end) = (part.start.max(elements.start), part.end.min(elements.end));
-                    if start < end {
-                        let byte = |element: usize| (at + element - elements.start) * width;
-                        parts.push((
-                            byte(start)..byte(end),
-                            source.skip((start - part.start) * source_width),
-                        ));
-                    }
-                }
+/// Writes the elements of `chunk` into a buffer of bytes.
+fn pack(buffer: &mut tch::Tensor, chunk: &Chunk, sources: &[Parts<'_>], cast: Cast) -> Result<()> {
+    let (width, source_width) = (cast.to.elt_size_in_bytes(), cast.from.elt_size_in_bytes());
+    // Elements of the chunk, with their sources.
+    let mut parts = Parts::new();
+    for Window { vector, elements, at } in &chunk.windows {
+        for (part, source) in &sources[*vector] {
+            let (start, end) = (part.start.max(elements.start), part.end.min(elements.end));
+            if start >= end {
+                continue;
             }
-            let memory = bytes::host_bytes_mut(std::slice::from_mut(&mut buffer))?
-                .remove(0)
-                .expect("one tensor overlaps no other");
-            let targets = carve(memory, parts.iter().map(|(bytes, _)| bytes.clone()));
-            let mut fills: Vec<_> =
-                targets.zip(&parts).map(|(to, &(_, from))| Fill { to, from }).collect();
-            host::fill(&mut fills, Cast { to: wire, ..cast })?;
-
-            let mut copies = Vec::with_capacity(load.len());
-            for Window { vector, elements, at } in load {
-                let to = slice(&uploads[*vector].to, elements)?;
-                let mut from = inspect(&buffer)?.alias(wire, *at, elements.len())?;
-                if wire != cast.to {
-                    let arrived =
-                        tch::Tensor::f_empty([elements.len() as i64], (wire, to.device()))?;
-                    copies.push((arrived.shallow_clone(), mem::replace(&mut from, arrived)));
+            let place = at + start - elements.start..at + end - elements.start;
+            let source = source.skip((start - part.start) * source_width);
+            match parts.last_mut() {
+                // Neighbours in a file take one system call.
+                Some((last, from))
+                    if last.end == place.start && from.meets(last.len() * source_width, source) =>
+                {
+                    last.end = place.end;
                 }
-                copies.push((to, from));
+                _ => parts.push((place, source)),
             }
-            link.queue(copies)?;
-            in_flight.push_back((link.mark()?, buffer));
         }
-        Ok(())
-    })
+    }
+    let memory = bytes::host_bytes_mut(std::slice::from_mut(buffer))?.remove(0);
+    let places = parts.iter().map(|(place, _)| place.start * width..place.end * width);
+    let targets = carve(memory.expect("one tensor overlaps no other"), places);
+    let fills = targets.zip(&parts).map(|(to, &(_, from))| Fill { to, from });
+    host::fill(&mut fills.collect::<Vec<_>>(), cast)
 }
 
-/// Fills each of `targets` from the vector at the same position in `sources`, on the device.
-pub(super) fn download<L: Link>(
-    sources: &[tch::Tensor],
+/// Fills each of `targets` from the vector at the same position on the card.
+pub(super) fn download(
+    ring: &mut Ring,
+    (card, vectors): OnCard,
     mut targets: Vec<&mut [u8]>,
     cast: Cast,
-    link: &mut L,
 ) -> Result<()> {
-    let wire = cast.wire();
+    let end = CardEnd::new(card, vectors, cast.from, cast.narrower())?;
+    let wire = end.wire_or_own(cast.narrower());
     let (width, target_width) = (wire.elt_size_in_bytes(), cast.to.elt_size_in_bytes());
-    let loads = loads(targets.iter().map(|target| target.len() / target_width), L::BUFFER / width);
-
-    // Joining a load on the device costs far less than a copy for each small tensor.
-    let request = |link: &mut L, load: &[Window], buffer: tch::Tensor| -> Result<_> {
-        let pieces = load.iter().map(|window| slice(&sources[window.vector], &window.elements));
-        let mut pieces = pieces.collect::<Result<Vec<_>>>()?;
-        let joined =
-            if pieces.len() == 1 { pieces.remove(0) } else { tch::Tensor::f_cat(&pieces, 0)? };
-        link.queue(vec![(
-            inspect(&buffer)?.alias(wire, 0, load_len(load))?,
-            joined.f_to_kind(wire)?,
-        )])?;
-        Ok((link.mark()?, buffer))
-    };
-
-    finishing(link, |link| {
-        let mut in_flight = VecDeque::with_capacity(RING);
-        for load in loads.iter().take(RING) {
-            let buffer = link.buffer(load_len(&loads[0]) * width)?;
-            in_flight.push_back(request(link, load, buffer)?);
+    let chunks = chunk::cut(&end.vectors, width);
+    let (mut unrequested, mut requested) = (chunks.iter(), VecDeque::new());
+    loop {
+        for chunk in unrequested.by_ref().take(BUFFERS - requested.len()) {
+            let turn = ring.next(chunk.len * width, card)?;
+            ring.queue(turn, card, |buffer| {
+                Laid::on(buffer, chunk, wire)?.copy_from(&end.send(chunk, wire)?, chunk)
+            })?;
+            requested.push_back((chunk, turn));
         }
-        for (number, load) in loads.iter().enumerate() {
-            let (mark, buffer) = in_flight.pop_front().expect("each load was requested");
-            link.wait(mark)?;
-            let arrived = inspect(&buffer)?.host_bytes()?;
-            let fill = |Window { vector, elements, at }: &Window| {
-                let (to, rest) =
-                    mem::take(&mut targets[*vector]).split_at_mut(elements.len() * target_width);
-                targets[*vector] = rest;
-                Fill { to, from: Source::Memory(&arrived[at * width..]) }
-            };
-            host::fill(
-                &mut load.iter().map(fill).collect::<Vec<_>>(),
-                Cast { from: wire, ..cast },
-            )?;
-            if let Some(later) = loads.get(number + RING) {
-                in_flight.push_back(request(link, later, buffer)?);
-            }
-        }
-        Ok(())
-    })
+        let Some((chunk, turn)) = requested.pop_front() else { return Ok(()) };
+        ring.wait(turn)?;
+        let arrived = inspect(ring.buffer(turn))?.host_bytes()?;
+        let fill = |Window { vector, elements, at }: &Window| {
+            let (to, rest) =
+                mem::take(&mut targets[*vector]).split_at_mut(elements.len() * target_width);
+            targets[*vector] = rest;
+            Fill { to, from: Source::Memory(&arrived[at * width..]) }
+        };
+        let mut fills: Vec<_> = chunk.windows.iter().map(fill).collect();
+        host::fill(&mut fills, Cast { from: wire, ..cast })?;
+    }
 }
 
-#[cfg(test)]
-mod tests;
+/// Queues copies into the vectors `to` from those at the same positions in `from`.
+pub(super) fn between_cards(ring: &mut Ring, from: OnCard, to: OnCard, cast: Cast) -> Result<()> {
+    // libtorch holds the target's stream back until a copy from another card is done.
+    ring.will_queue(to.0)?;
+    if from.0 == to.0 {
+        return queue_copies(&to.1.into_iter().zip(from.1).collect::<Vec<_>>());
+    }
+    let from = CardEnd::new(from.0, from.1, cast.from, cast.narrower())?;
+    let wire = from.wire_or_own(cast.narrower());
+    let to = CardEnd::new(to.0, to.1, cast.to, wire)?;
+    let chunks = chunk::cut(&from.vectors, wire.elt_size_in_bytes());
+    chunks.iter().try_for_each(|chunk| to.receive(chunk, wire, &from.send(chunk, wire)?))
+}

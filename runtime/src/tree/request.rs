@@ -25,6 +25,8 @@ pub(crate) struct Request<'a> {
     pub infer: bool,
     /// What happens to the rows of a batch.
     pub cut: Cut<'a>,
+    /// Copies from the host to a card overlap the work that is queued there.
+    pub background: bool,
 }
 
 /// Where dynamic leaves go.
@@ -55,6 +57,7 @@ impl Request<'_> {
         scoped: false,
         infer: false,
         cut: Cut::Whole,
+        background: false,
     };
 
     /// A move to `device`.
@@ -73,6 +76,8 @@ pub(crate) struct Order {
     pub kind: Option<Kind>,
     /// It is in place already, and the call allows keeping it.
     pub keep: bool,
+    /// As in [`Request`].
+    pub background: bool,
 }
 
 /// What retagging has met so far.
@@ -166,8 +171,9 @@ impl<'a> Context<'a> {
 
     /// Decides what happens to `leaf`, whose new type says `spec`. Returns its new device.
     pub(super) fn order(self, leaf: LeafRef<'_>, spec: &Spec) -> Result<AnyDevice> {
+        let (role, background) = (spec.role, self.request.background);
         let mut order =
-            Order { role: spec.role, device: AnyDevice::Cpu(0), kind: None, keep: true };
+            Order { role, device: AnyDevice::Cpu(0), kind: None, keep: true, background };
         if let Some(now) = leaf.location()? {
             let raw = spec.role == Role::Raw;
             order.device = self.destination(leaf.spec.placement, spec.placement, now, raw)?;

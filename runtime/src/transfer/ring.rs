@@ -1,0 +1,77 @@
+//! The copies that one transfer has in flight, and the pinned buffers that they use in turn.
+
+use crate::error::Result;
+use crate::sys::bytes;
+use crate::sys::stream::{Event, Stream};
+
+/// How many buffers there are: the host packs or unpacks one while cards copy the others.
+pub(super) const BUFFERS: usize = 3;
+
+#[derive(Default)]
+pub(super) struct Ring {
+    buffers: [Option<tch::Tensor>; BUFFERS],
+    /// For each buffer, the points after the copies that use it.
+    in_use_until: [Vec<Event>; BUFFERS],
+    /// How many turns have been handed out.
+    turns: usize,
+    streams: Vec<Stream>,
+}
+
+/// The use of one buffer.
+#[derive(Clone, Copy)]
+pub(super) struct Turn(usize);
+
+impl Ring {
+    /// Runs `transfer`, and then waits for every stream that it used, even if it failed.
+    pub fn run<T>(transfer: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut ring = Self::default();
+        let outcome = transfer(&mut ring);
+        let waits = ring.streams.iter().map(|stream| stream.mark()?.wait());
+        let finished = waits.fold(Ok(()), Result::and);
+        outcome.and_then(|value| finished.map(|()| value))
+    }
+
+    /// Notes that work is about to be queued on the current stream of `card`.
+    pub fn will_queue(&mut self, card: usize) -> Result<Stream> {
+        let stream = Stream::current(card)?;
+        if !self.streams.contains(&stream) {
+            self.streams.push(stream);
+        }
+        Ok(stream)
+    }
+
+    /// The next buffer, once it is free, with room for `len` bytes on their way to or from `card`.
+    pub fn next(&mut self, len: usize, card: usize) -> Result<Turn> {
+        let turn = Turn(self.turns % BUFFERS);
+        self.turns += 1;
+        self.wait(turn)?;
+        let buffer = &mut self.buffers[turn.0];
+        if buffer.as_ref().is_none_or(|buffer| buffer.numel() < len) {
+            *buffer = Some(bytes::pinned(len, card)?);
+        }
+        Ok(turn)
+    }
+
+    /// The buffer, as a vector of bytes.
+    pub fn buffer(&mut self, turn: Turn) -> &mut tch::Tensor {
+        self.buffers[turn.0].as_mut().expect("a turn has its buffer")
+    }
+
+    /// Has `queue` queue copies on `card` that use the buffer.
+    pub fn queue(
+        &mut self,
+        turn: Turn,
+        card: usize,
+        queue: impl FnOnce(&tch::Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let stream = self.will_queue(card)?;
+        queue(self.buffer(turn))?;
+        self.in_use_until[turn.0].push(stream.mark()?);
+        Ok(())
+    }
+
+    /// Blocks until the copies that use the buffer are done.
+    pub fn wait(&mut self, turn: Turn) -> Result<()> {
+        self.in_use_until[turn.0].drain(..).try_for_each(|event| event.wait())
+    }
+}

@@ -1,12 +1,13 @@
 # Every target first installs what it lacks; docs/install.md has the details.
 
 # No target selects a package, so that they all share one build of each dependency. Only
-# test-models needs the examples' default features, which download and tokenize.
+# the published models need the examples' default features, which download and tokenize.
 LIGHT := --no-default-features
 MODEL_TESTS := $(basename $(notdir $(wildcard examples/tests/*)))
 BENCHES := $(basename $(notdir $(wildcard benches/src/bin/*)))
 
-.PHONY: demo test test-torchrun test-models test-downstream test-oldest bench doctor lint memcheck cuda-bundle
+.PHONY: demo test test-cuda-sim test-torchrun test-models test-downstream test-oldest bench doctor lint memcheck
+.PHONY: cuda-bundle cuda-rehearsal
 .NOTPARALLEL:
 
 demo doctor:
@@ -16,6 +17,15 @@ demo doctor:
 test:
 	@scripts/configure --python >/dev/null
 	cargo test $(LIGHT)
+
+# The simulator's proofs, then the tests that use devices, and GPT-2, on three simulated cards.
+SIMULATED := tests/simulated-cuda/run
+DEVICE_TESTS := $(filter-out setup downstream,$(notdir $(wildcard tests/tests/*)))
+test-cuda-sim:
+	@scripts/configure --python >/dev/null
+	$(SIMULATED) "$$(tests/simulated-cuda/build)/proofs"
+	$(SIMULATED) cargo test $(LIGHT) $(addprefix --test ,$(DEVICE_TESTS))
+	$(SIMULATED) cargo test --test gpt2 cards::
 
 # The example's own test, which asserts its accuracy, as two ranks on loopback.
 test-torchrun:
@@ -33,6 +43,8 @@ test-downstream:
 
 test-oldest:
 	scripts/oldest cargo test $(LIGHT) --workspace --exclude typetorch-ui-tests
+	scripts/oldest sh -c '$(SIMULATED) "$$(tests/simulated-cuda/build)/proofs"'
+	scripts/oldest $(SIMULATED) cargo test $(LIGHT) --test cuda
 
 bench:
 	@scripts/configure --tools >/dev/null
@@ -57,3 +69,8 @@ memcheck:
 
 cuda-bundle:
 	scripts/cuda-bundle
+
+# The bundle's whole run, on one simulated card.
+cuda-rehearsal: cuda-bundle
+	SIM_CUDA_DEVICES=1 SIM_CUDA_BYTES=0x200000000 scripts/oldest $(SIMULATED) \
+		"$(CURDIR)/target/cuda-bundle/run" --report "$(CURDIR)/target/cuda-report.txt"

@@ -1,5 +1,7 @@
 //! GPT-2's published checkpoints give PyTorch's results. It downloads them: `make test-models`.
 
+mod cards;
+
 use std::fs;
 
 use anyhow::Result;

@@ -137,11 +137,7 @@ fn a_load_takes_the_models_size_in_memory_and_a_save_next_to_nothing() {
             .map(|_| tch::Tensor::ones([3000, 3000], (tch::Kind::BFloat16, tch::Device::Cpu)));
         return says(succeed(&mut child(&folder.save(&wide), "")), "1 passed");
     };
-    let peak = || {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() >> 10
-    };
+    let peak = || typetorch_tests::process::status_mib("VmHWM") as usize;
     let before = peak();
     let model = open(&path).build(new).unwrap();
     model.save(&path).unwrap();

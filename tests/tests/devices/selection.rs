@@ -1,28 +1,20 @@
 //! Selection is global to a process, so each case runs in one of its own.
 
-use std::process::Command;
-use std::{env, thread};
+use std::thread;
 
 use typetorch::prelude::*;
 use typetorch::{Backend, ErrorKind, prefer_device, reset_device_selection, try_select_device};
+use typetorch_tests::{process::alone_with, skip};
 
 /// Runs `case` in a new process that sees no CUDA card, and checks its standard error.
 fn alone(setting: &str, case: fn(), check: impl FnOnce(&str)) {
-    const CHILD: &str = "TYPETORCH_TEST_CHILD";
-    if env::var_os(CHILD).is_some() {
-        return case();
-    }
     if tch::utils::has_mps() {
-        return eprintln!("skipped: an MPS device cannot be hidden");
+        return skip("a selection with no GPU: an MPS device cannot be hidden");
     }
-    let output = Command::new(env::current_exe().unwrap())
-        .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
-        .envs([(CHILD, "1"), ("TYPETORCH_DEVICE", setting), ("CUDA_VISIBLE_DEVICES", "")])
-        .output()
-        .unwrap();
-    let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{errors}");
-    check(&errors);
+    let variables = [("TYPETORCH_DEVICE", setting), ("CUDA_VISIBLE_DEVICES", "")];
+    if let Some(errors) = alone_with(&variables, case) {
+        check(&errors);
+    }
 }
 
 fn select_the_cpu_from_many_threads() {

@@ -51,7 +51,7 @@ fn a_constructor_refuses_what_it_cannot_make() {
     let wrong = Of::<shape![Batch, 2]>::try_zeros([3, 4], HERE).unwrap_err();
     assert_eq!(
         wrong.to_string(),
-        "expected shape [Batch, 2], found [3, 4], in `zeros` of [3, 4] i64 on cpu:1"
+        format!("expected shape [Batch, 2], found [3, 4], in `zeros` of [3, 4] i64 on {HERE}")
     );
     let kind = |sizes: [usize; 1], device| <Tensor>::try_ones(sizes, device).unwrap_err().kind();
     assert_eq!(kind([1], AnyDevice::Cuda(100)), ErrorKind::Unavailable);
@@ -121,7 +121,10 @@ fn ragged_data_is_an_error_that_names_the_item() {
 fn only_a_single_element_is_an_item() {
     assert!(Tensor::from_array([[true]], HERE).item());
     let error = Tensor::from_array([1, 2], HERE).try_item().unwrap_err();
-    assert_eq!(error.to_string(), "expected one element, found 2, in `item` of [2] i32 on cpu:1");
+    assert_eq!(
+        error.to_string(),
+        format!("expected one element, found 2, in `item` of [2] i32 on {HERE}")
+    );
 }
 
 #[test]
@@ -130,9 +133,9 @@ fn tensors_print_their_elements_and_debug_adds_the_type() {
     assert_eq!(format!("{x:.1}"), "[[ 1.0, -2.5],\n [30.0,  0.0]]");
     assert_eq!(
         format!("{x:?}"),
-        "Tensor<[Batch=2, 2], f32, cpu:1>\n[[ 1.0000, -2.5000],\n [30.0000,  0.0000]]"
+        format!("Tensor<[Batch=2, 2], f32, {HERE}>\n[[ 1.0000, -2.5000],\n [30.0000,  0.0000]]")
     );
-    assert_eq!(format!("{:?}", x.gt(0).any()), "Tensor<[], bool, cpu:1> true");
+    assert_eq!(format!("{:?}", x.gt(0).any()), format!("Tensor<[], bool, {HERE}> true"));
     assert_eq!(format!("{:.1}", Tensor::from_array([1e-9, 1.0], HERE)), "[1.0e-9,  1.0e0]");
     assert_eq!(Of::<S2<3, 0>>::zeros(HERE).to_string(), "[]");
     assert_eq!(

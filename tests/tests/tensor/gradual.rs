@@ -34,7 +34,7 @@ fn narrowing_names_what_differs() {
         [
             "expected shape [Batch, 4], found [2, 3]",
             "expected dtype i64, found f32",
-            "expected a tensor on cpu, found one on cpu:1: move it first",
+            &format!("expected a tensor on cpu, found one on {HERE}: move it first"),
         ]
     );
 }

@@ -16,3 +16,7 @@ mod named;
 mod operations;
 mod properties;
 mod shapes;
+
+/// Not the default device, so that a result that forgot its device shows.
+type Here = typetorch::CpuN<1>;
+const HERE: Here = typetorch::CpuN;

@@ -48,6 +48,30 @@ fn parts_agree() {
 }
 
 #[test]
+fn the_checked_forms_agree_and_a_bad_index_leaves_the_device_usable() -> typetorch::Result<()> {
+    let (picks, table) = (ids().select(At::<0>, 0), sample::<S2<5, 4>, f32>(1));
+    for shift in [5, -9] {
+        assert!(x().try_index_select(At::<1>, &(&picks + shift)).is_err());
+        assert!(table.try_embedding(&(&picks + shift)).is_err());
+        assert!(x().try_cross_entropy(&(ids() + shift)).is_err());
+    }
+    floats("index_select", x().try_index_select(At::<1>, &picks)?);
+    floats("select", x().try_select(At::<1>, 2)?);
+    floats("narrow", x().try_narrow(Last, 1, 2)?);
+    floats("cat_all", Tensor::try_cat_all(&[x(), y(), x()], Last)?);
+    floats("stack", Tensor::try_stack_all(&[x(), y()], At::<1>)?);
+    floats("tril", x().cast::<f64>().cast_like(&y()).tril(1));
+    Ok(())
+}
+
+#[test]
+fn dropout_zeroes_its_share_and_scales_the_rest() {
+    let dropped = Floats::<S1<4000>>::ones(HERE).dropout(0.75, true).to_vec();
+    assert!(dropped.iter().all(|x| [0.0, 4.0].contains(x)));
+    assert!((700..1300).contains(&dropped.iter().filter(|&&x| x != 0.0).count()));
+}
+
+#[test]
 fn rearrangements_agree() {
     floats::<S2<4, 6>>("reshape", x().transpose(At::<0>, At::<1>).reshape(to![4, 6]));
     floats::<shape![Dyn]>("flatten", x().flatten());

@@ -7,9 +7,7 @@ use std::sync::LazyLock;
 use typetorch::prelude::*;
 use typetorch::tch::Kind;
 
-/// Not the default device, so that a result that forgot its device shows.
-pub type Here = CpuN<1>;
-pub const HERE: Here = CpuN;
+pub(crate) use crate::{HERE, Here};
 
 /// Calls `$each!(arguments.. dtype)` for each dtype of a class.
 macro_rules! for_dtypes {
@@ -64,7 +62,7 @@ fn elements(sizes: &[usize], kind: Kind, salt: i64) -> tch::Tensor {
 
 /// The script's `sample`.
 pub fn sample_sized<S: Shape, T: Elem>(sizes: &[usize], salt: i64) -> Tensor<S, T, Here> {
-    Tensor::from_tch(elements(sizes, <T as DType>::KIND.unwrap(), salt)).unwrap()
+    Tensor::from_tch(elements(sizes, <T as DType>::KIND.unwrap(), salt).to(HERE.into())).unwrap()
 }
 
 /// The script's `sample`, with the sizes in `S`.

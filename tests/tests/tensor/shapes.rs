@@ -67,7 +67,11 @@ fn matmul_works_for_every_dtype_but_bool() {
             agrees(concat!("matmul ", stringify!($dtype)), &product);
         };
     }
-    for_dtypes!(Numeric, check!());
+    // CUDA has no product of integers.
+    if HERE.to_any().is_cpu() {
+        for_dtypes!([u8 i8 i16 i32 i64], check!());
+    }
+    for_dtypes!(Float, check!());
     assert!(is_refused("matmul bool"));
 }
 

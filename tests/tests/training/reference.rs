@@ -2,17 +2,17 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::LazyLock;
 
 use typetorch::prelude::*;
 use typetorch::tch::Kind;
 use typetorch_tests::commands::{checkout, fresh, succeed};
+use typetorch_tests::process;
 
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     // A test that runs in a process of its own reads what its parent wrote.
     let folder = std::env::current_exe().unwrap().with_extension("reference");
-    if std::env::var_os(ALONE).is_none() {
+    if !process::is_alone() {
         std::fs::create_dir_all(&folder).unwrap();
         let python = std::env::var_os("TYPETORCH_PYTHON").expect("`make test` sets up Python");
         succeed(
@@ -22,19 +22,10 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-const ALONE: &str = "TYPETORCH_TEST_ALONE";
-
 /// Runs the calling test's `body` in a process of its own, where no other test draws random numbers.
 pub fn alone(body: impl FnOnce()) {
-    if std::env::var_os(ALONE).is_some() {
-        return body();
-    }
     LazyLock::force(&FOLDER);
-    let name = std::thread::current().name().unwrap().to_owned();
-    let mut test = Command::new(std::env::current_exe().unwrap());
-    assert!(
-        succeed(test.args([&name, "--exact", "--nocapture"]).env(ALONE, "1")).contains("1 passed")
-    );
+    process::alone(body);
 }
 
 pub fn file(name: &str) -> PathBuf {

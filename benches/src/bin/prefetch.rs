@@ -3,13 +3,13 @@
 //! The limit is 2x. Each half uses one core at most, so decoding needs two idle cores to reach it.
 
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use typetorch::prelude::*;
+use typetorch_benches::timing::{race, timed};
 
 const BATCHES: usize = 100;
-const ROUNDS: usize = 5;
 
 type Samples<D> = Tensor<S2<256, 1024>, f32, D>;
 
@@ -31,22 +31,11 @@ fn compute(batch: &Samples<AnyDevice>, weight: &Tensor<S2<1024, 16>, f32>, layer
     }
 }
 
-fn time(mut work: impl FnMut() -> Result<()>) -> Result<Duration> {
-    let start = Instant::now();
-    work()?;
-    Ok(start.elapsed())
-}
-
-fn median(mut times: Vec<Duration>) -> f64 {
-    times.sort();
-    times[times.len() / 2].as_secs_f64() * 1e3
-}
-
 fn compare(name: &str, load: fn(usize) -> Samples<Cpu>, device: AnyDevice) -> Result<()> {
     let weight = Tensor::randn(device);
 
     let typical = |work: &dyn Fn() -> Result<()>| -> Result<f64> {
-        Ok(median((0..51).map(|_| time(work)).collect::<Result<_>>()?))
+        Ok(race(10, [&mut || timed(work)])?[0].median)
     };
     let sample = load(0).to_device(device)?;
     let loading = typical(&|| Ok(load(0).to_device(device).map(drop)?))?;
@@ -66,15 +55,17 @@ fn compare(name: &str, load: fn(usize) -> Samples<Cpu>, device: AnyDevice) -> Re
         for batch in batches {
             compute(&batch?, &weight, layers);
         }
-        Ok(())
+        anyhow::Ok(())
     };
-    let (mut plain, mut ahead) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        let source = || (0..BATCHES).map(load);
-        plain.push(time(|| consume(&mut source().map(|batch| batch.to_device(device))))?);
-        ahead.push(time(|| consume(&mut source().prefetch_to(device)))?);
-    }
-    let (plain, ahead) = (median(plain), median(ahead));
+    let source = || (0..BATCHES).map(load);
+    let [plain, ahead] = race(
+        1,
+        [
+            &mut || timed(|| consume(&mut source().map(|batch| batch.to_device(device)))),
+            &mut || timed(|| consume(&mut source().prefetch_to(device))),
+        ],
+    )?
+    .map(|times| times.median);
     println!(
         "  {BATCHES} batches: plain loop {plain:.0} ms, prefetch_to {ahead:.0} ms, {:.2}x",
         plain / ahead

@@ -1,7 +1,8 @@
 //! Copies, casts and replicas, against plain tch, PyTorch and the hardware's limit.
 //!
 //! A number as an argument is the seed of the drawn model, and a word picks the models with it in
-//! their names. The medians are also written to `moves.json` beside the program, for `scripts/chart`.
+//! their names. The word `gpu` keeps only the work that uses one. The medians
+//! are also written to `moves.json` beside the program, for `scripts/chart`.
 
 mod scaling;
 mod work;
@@ -23,9 +24,10 @@ type Plan = Vec<(Work, Option<f64>)>;
 
 fn main() -> Result<()> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
-    let (seeds, words): (Vec<_>, Vec<_>) =
+    let (seeds, mut words): (Vec<_>, Vec<_>) =
         env::args().skip(1).partition(|word| word.parse::<u64>().is_ok());
     let seed = seeds.first().map_or(Ok(now), |seed| seed.parse())?;
+    let gpu_only = words.extract_if(.., |word| word == "gpu").count() > 0;
     let wanted = |name: &str| words.is_empty() || words.iter().any(|word| name.contains(word));
     let [copy, cast, replicate, upload, download, round_trip, load] = Work::ALL;
     let within_a_tenth = Some(1.0 / 1.1);
@@ -82,14 +84,17 @@ fn main() -> Result<()> {
             Peer::start(peer()?.arg(&file))?,
             Peer::start(peer()?.arg(&file).env("THP_MEM_ALLOC_ENABLE", "1"))?,
         ];
-        for (work, target) in plan.into_iter().filter(|(work, _)| work.is_possible()) {
+        for (work, target) in plan
+            .into_iter()
+            .filter(|(work, _)| work.is_possible() && (work.uses_gpu() || !gpu_only))
+        {
             let medians =
                 compare(&format!("{}, {name}", work.name), work, target, &model, &file, &peers)?;
             rows.push(json!({ "work": work.name, "model": name, "milliseconds": medians }));
         }
     }
     fs::write(env::current_exe()?.with_extension("json"), serde_json::to_string_pretty(&rows)?)?;
-    if wanted("scaling") { scaling::run() } else { Ok(()) }
+    if wanted("scaling") && !gpu_only { scaling::run() } else { Ok(()) }
 }
 
 const CONTENDERS: [&str; 5] = ["typetorch", "tch", "PyTorch", "PyTorch at its best", "the limit"];

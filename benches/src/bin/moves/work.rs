@@ -34,7 +34,7 @@ impl Work {
         Self { name: "file to GPU", from: None, route: &[GPU], ..Self::COPY },
     ];
 
-    fn uses_gpu(self) -> bool {
+    pub fn uses_gpu(self) -> bool {
         self.from == Some(GPU) || self.route.contains(&GPU)
     }
 

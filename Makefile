@@ -6,6 +6,11 @@ LIGHT := --no-default-features
 MODEL_TESTS := $(basename $(notdir $(wildcard examples/tests/*)))
 BENCHES := $(basename $(notdir $(wildcard benches/src/bin/*)))
 
+# libtorch's MPS back end crashes if two threads use it.
+ifeq ($(shell uname),Darwin)
+export RUST_TEST_THREADS := 1
+endif
+
 .PHONY: demo test test-cuda-sim test-torchrun test-models test-downstream test-oldest bench doctor lint memcheck
 .PHONY: cuda-bundle cuda-rehearsal
 .NOTPARALLEL:

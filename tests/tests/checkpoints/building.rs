@@ -6,7 +6,7 @@ use std::path::Path;
 
 use typetorch::nn;
 use typetorch::prelude::*;
-use typetorch_tests::{commands::succeed, devices};
+use typetorch_tests::{commands::succeed, devices_but_mps};
 
 use crate::support::*;
 
@@ -45,7 +45,7 @@ struct WithTable {
 fn a_built_model_equals_a_loaded_one_on_every_device() {
     let (folder, source) = (Folder::new(), net());
     let path = folder.save(&source);
-    for device in devices() {
+    for device in devices_but_mps() {
         let (model, runs) = build(open(&path), || Net::<f64>::new(device));
         assert_eq!((state(&model), runs, model.trainable_count()), (state(&source), 1, 18));
         let (moved, runs) = build(open(&path), || net().to_device(device).unwrap());

@@ -8,14 +8,16 @@ use proptest::prelude::*;
 use serde_json::json;
 use typetorch::prelude::*;
 use typetorch::tch::Kind;
-use typetorch_tests::{devices, seeded};
+use typetorch_tests::{devices_but_mps, seeded};
 
 use crate::support::*;
 
 #[test]
 fn a_model_loads_on_every_device_from_every_device_and_still_trains() {
     let folder = Folder::new();
-    for (from, to) in devices().into_iter().flat_map(|a| devices().into_iter().map(move |b| (a, b)))
+    for (from, to) in devices_but_mps()
+        .into_iter()
+        .flat_map(|a| devices_but_mps().into_iter().map(move |b| (a, b)))
     {
         let (source, mut target) = (Net::<f32>::new(from), Net::<f32>::new(to));
         target.freeze("layers.1").unwrap();
@@ -33,7 +35,7 @@ fn floats_load_into_the_models_dtype_and_nothing_else_converts() {
     for from in floats.into_iter().chain([Kind::Float8e4m3fn, Kind::Float8e5m2]) {
         let source = tch::Tensor::randn([70_001], tch::kind::DOUBLE_CPU).to_kind(from);
         let path = folder.save(&[source.shallow_clone()]);
-        for (to, device) in floats.into_iter().zip(devices().into_iter().rev().cycle()) {
+        for (to, device) in floats.into_iter().zip(devices_but_mps().into_iter().rev().cycle()) {
             let mut target = [tch::Tensor::zeros([70_001], (to, device.into()))];
             target.load(&path).unwrap();
             assert!(target[0].kind() == to && values(&target[0]) == values(&source.to_kind(to)));

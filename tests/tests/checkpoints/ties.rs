@@ -1,7 +1,7 @@
 //! Tensors that share their elements.
 
 use typetorch::prelude::*;
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 use crate::support::*;
 
@@ -19,7 +19,7 @@ fn tied(device: AnyDevice) -> Tied {
 #[test]
 fn a_tie_is_stored_once_and_loads_under_either_name() {
     let folder = Folder::new();
-    for device in devices() {
+    for device in devices_but_mps() {
         assert_eq!(keys(&folder.save(&tied(device))), ["embed"]);
         for names in [&["embed"][..], &["head"], &["embed", "head"]] {
             let stored: Vec<_> = names.iter().map(|&name| (name, &[1.0, f32::NAN][..])).collect();

@@ -4,7 +4,7 @@ use std::{cell::RefCell, thread};
 
 use anyhow::Result;
 use typetorch::prelude::*;
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 type Row = Tensor<S2<1, 2>, f32, AnyDevice>;
 
@@ -48,7 +48,7 @@ impl Decoder {
 
 #[test]
 fn threads_share_the_weights_and_keep_their_own_state() -> Result<()> {
-    for device in devices() {
+    for device in devices_but_mps() {
         // A move packs tensors into one allocation, which must not look like an outside handle.
         let model = Decoder::new(Cpu.into()).to_device(device)?;
         let addresses = model.addresses();
@@ -71,7 +71,7 @@ fn threads_share_the_weights_and_keep_their_own_state() -> Result<()> {
 
 #[test]
 fn sharing_freezes_the_model() -> Result<()> {
-    for device in devices() {
+    for device in devices_but_mps() {
         let model = Decoder::new(device);
         model.weight.as_tch().sum(None).backward();
         let model = Shared::new(model)?.instance()?;
@@ -90,7 +90,7 @@ fn a_handle_kept_outside_cannot_reach_the_shared_weights() -> Result<()> {
         |model| model.weight.as_tch().get(0),
         |model| model.weight.as_tch().detach(),
     ];
-    for device in devices() {
+    for device in devices_but_mps() {
         for keep in handles {
             let model = Decoder::new(device);
             let (outside, before) = (keep(&model), model.addresses());

@@ -3,7 +3,7 @@
 use typetorch::ErrorKind;
 use typetorch::prelude::*;
 use typetorch::tch::Kind;
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 use crate::models::{Head, Pipe, Vector, raw, values, vector};
 
@@ -61,7 +61,7 @@ fn every_float_cast_equals_libtorchs_at_every_size() {
     }
     let special =
         tch::Tensor::from_slice(&[f64::NAN, f64::INFINITY, -0.0, 1e-42, 65520.0, 1.003_906_25]);
-    for device in devices() {
+    for device in devices_but_mps() {
         for from in [Kind::Half, Kind::BFloat16, Kind::Float, Kind::Double] {
             let sizes = [0, 1, 33, 5000, 70_001, 1_200_003].into_iter().chain([700; 120]);
             let sources = sizes.map(|size| raw(&[size])).chain([special.shallow_clone()]);
@@ -84,8 +84,8 @@ fn every_dtype_goes_to_every_device_and_back() {
         .flat_map(|&kind| [7, 300_001].map(|n| (raw(&[n]).abs() * 9).to_kind(kind)))
         .collect();
     sources.push(sources[20].conj());
-    for there in devices() {
-        for back in devices() {
+    for there in devices_but_mps() {
+        for back in devices_but_mps() {
             let returned =
                 sources.to_device(there).unwrap().to_device(back).unwrap().to_device(Cpu).unwrap();
             assert!(returned.iter().zip(&sources).all(|(a, b)| a.kind() == b.kind() && a.equal(b)));

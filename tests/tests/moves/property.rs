@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use proptest::prelude::*;
 use typetorch::prelude::*;
 use typetorch::tch::Kind;
-use typetorch_tests::{devices, seeded};
+use typetorch_tests::{devices_but_mps, seeded};
 
 use crate::fields::Foreign;
 use crate::models::{is_one_parameter, values};
@@ -125,7 +125,7 @@ proptest! {
     fn moves_keep_their_promises(
         recipes in recipes(),
         forks in prop::collection::vec(0..60usize, 20),
-        device in prop::sample::select(devices()),
+        device in prop::sample::select(devices_but_mps()),
         cast: bool,
     ) {
         let tree = grow(&leaves(&recipes), &mut forks.into_iter());

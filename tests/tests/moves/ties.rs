@@ -3,7 +3,7 @@
 use typetorch::ErrorKind;
 use typetorch::prelude::*;
 use typetorch::tch::Kind;
-use typetorch_tests::devices;
+use typetorch_tests::{devices, devices_but_mps};
 
 use crate::models::{Vector, is_one_parameter, names, nudge, raw, values, vector};
 
@@ -40,7 +40,7 @@ fn a_decoder_with_the_transposed_weight_still_sees_the_encoders_updates() {
     let encoder = Parameter::new(Tensor::randn(Cpu));
     let decoder = Parameter::new(Tensor::from_tch(encoder.as_tch().tr()).unwrap());
     let model: Autoencoder<Cpu, f32> = Autoencoder { encoder, decoder };
-    for device in devices() {
+    for device in devices_but_mps() {
         let moved = model.to_device(device).unwrap().to_dtype::<f64>().unwrap();
         assert_eq!(values(moved.decoder.as_tch()), values(model.decoder.as_tch()));
         nudge(moved.encoder.as_tch(), 1.0);

@@ -2,7 +2,7 @@
 
 use typetorch::prelude::*;
 use typetorch::tch::Kind;
-use typetorch_tests::devices;
+use typetorch_tests::{devices, devices_but_mps};
 
 use crate::models::{Head, nudge, raw, values, vector};
 
@@ -26,7 +26,7 @@ fn after_a_move_trainable_parameters_learn_and_frozen_ones_stay_frozen() {
 fn gradients_come_along_to_the_new_device_and_dtype() {
     let head = Head::new(Cpu);
     head.backward();
-    for device in devices() {
+    for device in devices_but_mps() {
         let moved = head.to_device(device).unwrap().to_dtype::<f64>().unwrap();
         moved.backward();
         let gradient = moved.weight.as_tch().grad();

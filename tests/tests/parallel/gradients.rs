@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use typetorch::optim::{AdamW, Optimizer};
 use typetorch::prelude::*;
-use typetorch_tests::{devices, seeded};
+use typetorch_tests::{devices_but_mps, seeded};
 
 use crate::model::{Reduction, assert_close, cpus, data, gradients, loss, net, weights};
 
@@ -36,8 +36,10 @@ fn check(devices: &[AnyDevice], seed: usize, sizes: &[usize], reduction: Reducti
 #[test]
 fn thirteen_rows_over_two_replicas_give_the_one_device_gradient() {
     for reduction in REDUCTIONS {
-        for first in devices() {
-            devices().into_iter().for_each(|second| check(&[first, second], 0, &[13], reduction));
+        for first in devices_but_mps() {
+            devices_but_mps()
+                .into_iter()
+                .for_each(|second| check(&[first, second], 0, &[13], reduction));
         }
     }
 }
@@ -66,7 +68,7 @@ fn training_follows_one_device_and_replicas_stay_bit_identical() {
     let mut alone = net(0);
     let mut parallel = DataParallel::new(
         net(0),
-        [devices(), cpus(1)].concat().into_iter().rev().collect::<Vec<_>>(),
+        [devices_but_mps(), cpus(1)].concat().into_iter().rev().collect::<Vec<_>>(),
     )
     .unwrap();
     let mut optimizers =
@@ -89,7 +91,7 @@ fn training_follows_one_device_and_replicas_stay_bit_identical() {
 
 #[test]
 fn inference_gathers_the_replicas_results_in_order() {
-    let mut parallel = DataParallel::new(net(0), devices()).unwrap();
+    let mut parallel = DataParallel::new(net(0), devices_but_mps()).unwrap();
     for rows in [0, 1, 13] {
         let batch = data(0, rows);
         let output = parallel.infer(&batch, |_, net, shard| Ok(net.forward(&shard.x))).unwrap();

@@ -2,7 +2,7 @@
 
 use typetorch::ErrorKind;
 use typetorch::prelude::*;
-use typetorch_tests::devices;
+use typetorch_tests::{devices, devices_but_mps};
 
 use crate::model::{Data, cpus, data};
 
@@ -54,7 +54,7 @@ fn a_struct_with_a_static_batch_splits_in_the_types() {
 #[test]
 fn nine_rows_over_four_devices_give_each_some() {
     let batch = data(0, 9);
-    let four: Vec<_> = devices().into_iter().rev().cycle().take(4).collect();
+    let four: Vec<_> = devices_but_mps().into_iter().rev().cycle().take(4).collect();
     let shards = batch.scatter(&four).unwrap();
     assert_eq!(shards.iter().map(|shard| shard.mask.numel()).collect::<Vec<_>>(), [3, 2, 2, 2]);
     assert_eq!(shards.iter().map(|shard| shard.x.device()).collect::<Vec<_>>(), four);

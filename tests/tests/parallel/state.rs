@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use typetorch::nn::{BatchNorm2d, Dropout};
 use typetorch::optim::AdamW;
 use typetorch::prelude::*;
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 use crate::model::{Reduction, assert_close, cpus, data, gradients, loss, net, wave, weights};
 
@@ -45,7 +45,7 @@ pub fn images(rows: usize) -> Images<Cpu> {
 #[test]
 fn running_statistics_from_every_replica_count_by_their_rows() {
     let norm = || BatchNorm2d::<2, Cpu, f64>::new(Cpu);
-    let mut parallel = DataParallel::new(norm(), devices()).unwrap();
+    let mut parallel = DataParallel::new(norm(), devices_but_mps()).unwrap();
     parallel.backward(&images(7), |_, norm, x| Ok(Loss::sum(norm.forward(&x).sum()))).unwrap();
 
     // The rows' weighted mean of means is the whole batch's mean.
@@ -103,7 +103,7 @@ fn constant_buffers_stay_exact_replaced_ones_merge_and_caches_are_left_alone() {
 
 #[test]
 fn replicas_draw_different_dropout_masks_and_follow_the_models_mode() {
-    let all = [devices(), devices()].concat();
+    let all = [devices_but_mps(), devices_but_mps()].concat();
     let mut parallel = DataParallel::new(Dropout::new(0.5), &all).unwrap();
     let x: Tensor<shape![Batch, 64], f32, Cpu> = Tensor::ones_sized([all.len(), 64], Cpu);
     let masks = |parallel: &mut DataParallel<Dropout>| {

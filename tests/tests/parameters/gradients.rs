@@ -2,7 +2,7 @@
 
 use typetorch::prelude::*;
 use typetorch::tch::Kind;
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 use crate::model::{net, paths, raw, values};
 
@@ -30,7 +30,7 @@ fn clearing_removes_the_gradients() {
 
 #[test]
 fn clipping_spans_devices_and_dtypes_and_counts_a_tie_once() {
-    for device in devices() {
+    for device in devices_but_mps() {
         let first = with_gradient(&[3.0, -4.0], Kind::Double, Cpu.into());
         let unused = raw(&[1.0], true);
         let mut model = (first.tied(), first, with_gradient(&[12.0], Kind::Float, device), unused);

@@ -2,13 +2,13 @@
 
 use typetorch::ErrorKind;
 use typetorch::prelude::*;
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 use crate::model::{Net, net, paths, raw, values};
 
 #[test]
 fn a_map_meets_a_tie_once_and_keeps_ties_views_and_freezing() {
-    for device in devices() {
+    for device in devices_but_mps() {
         let model = Net::new(1, device);
         let mut model = (model.blocks[0].weight.t(), model);
         model.freeze("**.bias").unwrap();

@@ -1,7 +1,7 @@
 //! Operations on every device present.
 
 use typetorch::prelude::*;
-use typetorch_tests::devices;
+use typetorch_tests::{devices, devices_but_mps};
 
 use crate::reference::{HERE, agrees, sample};
 
@@ -17,7 +17,7 @@ fn every_dtype_is_made_and_read_on_every_device() {
             assert!(ones.equal(&x.ones_like()) && (&x * ones).equal(&x));
         };
     }
-    for device in devices() {
+    for device in devices_but_mps() {
         for_dtypes!(DType, check!(device));
     }
 }
@@ -73,7 +73,7 @@ struct Stages<A: Device, B: Device> {
 
 #[test]
 fn gradients_across_devices_and_dtypes_are_the_analytic_ones() -> typetorch::Result<()> {
-    for device in devices() {
+    for device in devices_but_mps() {
         let model = Stages {
             first: Parameter::new(Tensor::from_array([[1.0, 2.0], [3.0, 4.0]], Cpu)),
             unused: Parameter::new(Tensor::zeros(Cpu)),

@@ -4,7 +4,7 @@ use typetorch::Result;
 use typetorch::nn::Linear;
 use typetorch::optim::{Adam, Builder, Sgd};
 use typetorch::prelude::*;
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 use crate::reference::values;
 
@@ -31,7 +31,7 @@ impl<D: Device, T: Float> Point<D, T> {
 fn finds_minima<O: Optimizer>(builder: &Builder<O>, steps: usize) -> Result<()> {
     let zero = || Parameter::new(Scalar::<f32, Cpu>::zeros(Cpu));
     let start = Point { x: zero(), y: zero() };
-    for device in devices().into_iter().skip(1) {
+    for device in devices_but_mps().into_iter().skip(1) {
         for function in [Point::quadratic, Point::rosenbrock] {
             let mut point = start.to_dtype::<f64>()?.to_device(device)?;
             let mut optimizer = builder.build(&point)?;

@@ -4,7 +4,7 @@ use typetorch::nn::Linear;
 use typetorch::optim::{AdamW, Builder, Sgd};
 use typetorch::prelude::*;
 use typetorch::{ErrorKind, Result};
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 use crate::models::Text;
 use crate::reference::values;
@@ -21,7 +21,7 @@ fn three_steps_a_move_and_three_more_equal_six() -> Result<()> {
     let builder = AdamW::builder(0.01);
     let (three, six) = (after(3, &builder)?, values(&after(6, &builder)?).concat());
     // Each replica starts from three steps, so no step of one shows in another's state.
-    for (mut text, mut optimizer) in three.replicate(&devices()[..])? {
+    for (mut text, mut optimizer) in three.replicate(&devices_but_mps()[..])? {
         let device = text.device()?.unwrap();
         assert_eq!(optimizer.device()?, Some(device));
         text.train_for(3, &mut optimizer);

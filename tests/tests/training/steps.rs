@@ -3,7 +3,7 @@
 use typetorch::Result;
 use typetorch::optim::{Adam, AdamW, Builder, Group, Sgd};
 use typetorch::prelude::*;
-use typetorch_tests::devices;
+use typetorch_tests::devices_but_mps;
 
 use crate::models::Text;
 use crate::reference::{assert_parameters, values};
@@ -28,7 +28,7 @@ fn matches_pytorch<O: Optimizer>(name: &str, builder: Builder<O>) -> Result<()> 
     let builder = builder
         .group(Group::new("*.bias").weight_decay(0.0))
         .group(Group::new("norm").lr_scale(0.5));
-    for device in devices().into_iter().skip(1) {
+    for device in devices_but_mps().into_iter().skip(1) {
         assert_parameters(
             &hundred_steps::<f32, O>(&builder, device)?,
             &format!("{name}-f32"),

@@ -45,9 +45,31 @@ pub struct Generics {
 
 struct Predicate {
     tokens: TokenStream,
-    /// For `Param: Trait`, the two names.
+    /// For `Param: Trait`, the two names. That of a trait with arguments ends in `<>`.
     simple: Option<(Ident, String)>,
 }
+
+/// The role that each of typetorch's bounds gives a parameter. The first row that applies wins.
+const ROLES: [(Role, &[&str]); 5] = [
+    (Role::Device, &["Device", "StaticDevice", "SameDevice<>"]),
+    (Role::Float, &["Float"]),
+    (Role::Fixed, &["DType", "Elem", "Numeric", "Promote<>", "SameDType<>"]),
+    (Role::Fixed, &["Dim", "StaticDim", "Axis"]),
+    (
+        Role::Fixed,
+        &[
+            "Shape",
+            "StaticShape",
+            "ArrayShape",
+            "EndsWith<>",
+            "AxisAt<>",
+            "InsertAt<>",
+            "Has<>",
+            "Matmul<>",
+            "Transpose",
+        ],
+    ),
+];
 
 /// Bounds that every device and every float meets.
 const ALWAYS: [&str; 8] = ["Copy", "Clone", "Debug", "PartialEq", "Send", "Sync", "Unpin", "Sized"];
@@ -106,9 +128,9 @@ impl Generics {
         for (ident, name) in aliased {
             let mut bounds =
                 predicates.iter_mut().filter_map(|predicate| predicate.simple.as_mut());
-            if let Some((_, bound)) =
-                bounds.find(|(subject, bound)| *subject == ident && !ALWAYS.contains(&&**bound))
-            {
+            if let Some((_, bound)) = bounds.find(|(subject, bound)| {
+                *subject == ident && !ALWAYS.contains(&&**bound) && !bound.ends_with("<>")
+            }) {
                 *bound = name.into();
             }
         }
@@ -160,7 +182,7 @@ impl Generics {
                 }
                 Role::Float => {
                     ALWAYS.contains(&&**bound)
-                        || ["Float", "DType", "Default", "'static"].contains(&&**bound)
+                        || ["Float", "Numeric", "DType", "Default", "'static"].contains(&&**bound)
                 }
                 _ => ["ToDevice", "Sized"].contains(&&**bound),
             },
@@ -186,9 +208,7 @@ fn role(ident: &Ident, attrs: &Attrs, predicates: &[Predicate], fields: &[&Field
     };
     match marks.into_iter().find(|(mark, _)| attrs.has(mark)) {
         Some((_, role)) => role,
-        None if bounded(&["Device", "StaticDevice"]) => Role::Device,
-        None if bounded(&["Float"]) => Role::Float,
-        None if bounded(&["Dim", "Shape", "DType", "Elem"]) => Role::Fixed,
+        None if let Some(&(role, _)) = ROLES.iter().find(|(_, names)| bounded(names)) => role,
         None if fields.iter().any(|field| !field.is_skipped() && holds(&field.ty, ident)) => {
             Role::Module
         }
@@ -201,12 +221,9 @@ fn predicates(generics: &syn::Generics) -> Vec<Predicate> {
     let mut other = Vec::new();
     let mut add = |subject: TokenStream, param: Option<&Ident>, bound: &TypeParamBound| {
         let name = match bound {
-            TypeParamBound::Trait(bound) => bound
-                .path
-                .segments
-                .last()
-                .filter(|last| last.arguments.is_none())
-                .map(|last| last.ident.to_string()),
+            TypeParamBound::Trait(bound) => bound.path.segments.last().map(|last| {
+                format!("{}{}", last.ident, if last.arguments.is_none() { "" } else { "<>" })
+            }),
             other => Some(other.to_token_stream().to_string()),
         };
         // Values are rebuilt, so they are sized whatever the item allows.

@@ -124,6 +124,17 @@ impl<T: Leaf> LeafProbe<T> {
 pub struct Foreign<T>(PhantomData<fn(&T)>);
 
 impl<T> Deref for Foreign<T> {
+    type Target = Pointer<T>;
+
+    fn deref(&self) -> &Pointer<T> {
+        &Pointer(PhantomData)
+    }
+}
+
+/// Lets a [`SharedPointer`] have an error of its own.
+pub struct Pointer<T>(PhantomData<fn(&T)>);
+
+impl<T> Deref for Pointer<T> {
     type Target = Underived;
 
     fn deref(&self) -> &Underived {
@@ -132,6 +143,32 @@ impl<T> Deref for Foreign<T> {
 }
 
 // Written out, since a macro here would show in each error.
+
+/// A pointer that shares its value with other owners, alone or in a container.
+pub trait SharedPointer {}
+
+impl<T: ?Sized> SharedPointer for &T {}
+impl<T: ?Sized> SharedPointer for std::sync::Arc<T> {}
+impl<T: ?Sized> SharedPointer for std::sync::Weak<T> {}
+impl<T: ?Sized> SharedPointer for std::rc::Rc<T> {}
+impl<T: ?Sized> SharedPointer for std::rc::Weak<T> {}
+impl<T: ToOwned + ?Sized> SharedPointer for std::borrow::Cow<'_, T> {}
+impl<T: SharedPointer> SharedPointer for Option<T> {}
+impl<T: SharedPointer> SharedPointer for Box<T> {}
+impl<T: SharedPointer> SharedPointer for Vec<T> {}
+impl<T: SharedPointer> SharedPointer for std::collections::VecDeque<T> {}
+impl<T: SharedPointer, const N: usize> SharedPointer for [T; N] {}
+impl<K, T: SharedPointer> SharedPointer for std::collections::BTreeMap<K, T> {}
+impl<K, T: SharedPointer, H> SharedPointer for std::collections::HashMap<K, T, H> {}
+impl<T: SharedPointer> SharedPointer for std::cell::RefCell<T> {}
+impl<T: SharedPointer> SharedPointer for std::sync::Mutex<T> {}
+impl<T: SharedPointer> SharedPointer for std::sync::RwLock<T> {}
+
+impl<P: SharedPointer> Pointer<P> {
+    pub fn access<T: Owned>(&self, _: &T) -> Refused {
+        Refused
+    }
+}
 
 pub struct Underived;
 
@@ -164,6 +201,14 @@ impl NoLeaf {
     note = "or, if it holds no tensor, mark the field `#[typetorch(skip)]`"
 )]
 pub trait HasDerives {}
+
+#[diagnostic::on_unimplemented(
+    message = "the field's type `{Self}` shares its value with other owners, so typetorch cannot move or change it",
+    label = "no derive on the type inside helps here",
+    note = "if it holds no tensor, as a config does not, mark the field `#[typetorch(skip)]`, or `#[typetorch(skip, unchecked)]` for an `Rc`",
+    note = "otherwise hold the value itself or a `Box` of it, and share its weights with `Parameter::tied`"
+)]
+pub trait Owned {}
 
 #[diagnostic::on_unimplemented(
     message = "the skipped field's type `{Self}` may hold a tensor, which would stay behind",

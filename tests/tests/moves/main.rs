@@ -1,5 +1,6 @@
 //! The derives, and the promises that moves, casts and replicas keep.
 
+mod bounds;
 mod dynamic;
 mod failures;
 mod fields;

@@ -16,10 +16,11 @@ pub use crate::tensor::operand::Operand;
 /// What the expansions of the shape and dispatch macros use.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::shape::check::{InRange, Joined, Reshaped};
+    pub use crate::shape::check::{InRange, Joined};
     pub use crate::shape::check::{
         index as check_index, reshape as check_reshape, total as check_total,
     };
+    pub use crate::shape::target::{Checked, Target};
     pub use crate::shape::width::{Single, Width};
     pub use crate::tensor::dispatch::{has_shape, unlisted_dtype, unlisted_shape};
 }

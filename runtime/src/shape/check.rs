@@ -5,25 +5,9 @@
 
 use std::marker::PhantomData;
 
-use super::AxisSpec;
-
-/// The target of [`reshape`](crate::Tensor::reshape), written as in [`shape!`](crate::shape!).
-///
-/// `cargo check` compares the numbers of elements. Where an axis is generic it cannot, and says
-/// that the constant depends on a generic parameter: use [`reshape_as`](crate::Tensor::reshape_as).
-#[macro_export]
-macro_rules! to {
-    ($($axes:tt)*) => {{
-        struct Reshape<A, B>(A, B);
-        impl<A: $crate::Shape, B: $crate::Shape> Reshape<A, B> {
-            const OK: ::core::marker::PhantomData<$crate::rules::__private::Reshaped<A, B>> =
-                $crate::rules::__private::check_reshape(A::AXES, B::AXES);
-        }
-        match ::core::marker::PhantomData {
-            checked @ Reshape::<_, $crate::shape![$($axes)*]>::OK => checked,
-        }
-    }};
-}
+use super::plan::{Plan, RANK};
+use super::text::Text;
+use super::{AxisSpec, Shape};
 
 /// An index for [`select`](crate::Tensor::select) that `cargo check` compares with the axis.
 #[macro_export]
@@ -64,21 +48,56 @@ pub struct InRange<A, const I: i64>(A);
 /// Says that the axes `A` and `B` may add up to `N`.
 pub struct Joined<A, B, const N: usize>(A, B);
 
-/// Fails unless a tensor with the axes `from` can have as many elements as one with `to`.
+/// Fails unless reshaping `A` into `B` has one meaning, in which the numbers of elements can agree.
+/// `given` says of `B`'s first axes whether the caller gives their lengths.
 #[track_caller]
-pub const fn reshape<T>(from: Option<&[AxisSpec]>, to: Option<&[AxisSpec]>) -> PhantomData<T> {
-    let (Some(from), Some(to)) = (from, to) else { return PhantomData };
-    let (have, want) = (fixed_elements(from), fixed_elements(to));
-    let (free_from, free_to) = (has_free_axis(from, to), has_free_axis(to, from));
-    let text = Text::new("cannot reshape ").axes(from).text(" into ").axes(to).text(": ");
-    if !free_from && !free_to && have != want {
-        text.number(have).text(" != ").number(want).fail();
+pub const fn reshape<A: Shape, B: Shape>(given: &[bool]) -> PhantomData<Reshaped<A, B>> {
+    let Some(to) = B::AXES else { return PhantomData };
+    let text = Text::new("cannot reshape ").shape(A::AXES).text(" into ").shape(B::AXES).text(": ");
+    let (mut mask, mut resized, mut i) = ([false; RANK], false, 0);
+    while i < given.len() && i < RANK {
+        (mask[i], resized) = (given[i], resized || given[i]);
+        i += 1;
     }
-    let all_fixed = !has_free_axis(from, &[]);
-    if all_fixed && have != 0 && (want == 0 || have % want != 0) {
-        text.number(have).text(" is not a multiple of ").number(want).fail();
+    if let Some(from) = A::AXES {
+        let (have, want) = (fixed_elements(from), fixed_elements(to));
+        if !resized && !has_free_axis(from, to) && !has_free_axis(to, from) && have != want {
+            text.number(have).text(" != ").number(want).fail();
+        }
+        let all_fixed = !has_free_axis(from, &[]);
+        if all_fixed && have != 0 && (want == 0 || have % want != 0) {
+            text.number(have).text(" is not a multiple of ").number(want).fail();
+        }
     }
-    PhantomData
+    match Plan::new(A::AXES, to, mask) {
+        Ok(_) => PhantomData,
+        Err(refusal) => refusal.explain(text).fail(),
+    }
+}
+
+/// Why a tensor of shape `A` may not be called `B`, if that would put one of its names on another
+/// of its axes.
+pub(crate) const fn misplaced_name<A: Shape, B: Shape>() -> Option<Text> {
+    let (Some(from), Some(to)) = (A::AXES, B::AXES) else { return None };
+    let mut i = 0;
+    while i < from.len() && from.len() == to.len() {
+        if let Some(name) = from[i].name
+            && !same_name(from[i], to[i])
+        {
+            let mut j = 0;
+            while j < to.len() {
+                if same_name(from[i], to[j]) && !same_name(from[j], to[j]) {
+                    let text = Text::new("cannot relabel ").shape(A::AXES).text(" as ");
+                    return Some(text.shape(B::AXES).text(": the name `").text(name).text(
+                        "` would go to another axis: move an axis with `transpose` or `permute`",
+                    ));
+                }
+                j += 1;
+            }
+        }
+        i += 1;
+    }
+    None
 }
 
 /// The product of the lengths that are in the type.
@@ -91,7 +110,7 @@ pub(super) const fn fixed_elements(axes: &[AxisSpec]) -> i128 {
 }
 
 /// Whether `axes` has a run-time axis that `other` does not have as often under the same name.
-pub(super) const fn has_free_axis(axes: &[AxisSpec], other: &[AxisSpec]) -> bool {
+const fn has_free_axis(axes: &[AxisSpec], other: &[AxisSpec]) -> bool {
     let mut i = 0;
     while i < axes.len() {
         match axes[i] {
@@ -104,7 +123,8 @@ pub(super) const fn has_free_axis(axes: &[AxisSpec], other: &[AxisSpec]) -> bool
     false
 }
 
-const fn count(axes: &[AxisSpec], name: &str) -> usize {
+/// How many of `axes` have this name.
+pub(super) const fn count(axes: &[AxisSpec], name: &str) -> usize {
     match axes {
         [] => 0,
         [AxisSpec { name: Some(own), .. }, rest @ ..] => {
@@ -114,7 +134,11 @@ const fn count(axes: &[AxisSpec], name: &str) -> usize {
     }
 }
 
-pub(super) const fn equal(a: &[u8], b: &[u8]) -> bool {
+pub(super) const fn same_name(a: AxisSpec, b: AxisSpec) -> bool {
+    matches!((a.name, b.name), (Some(a), Some(b)) if equal(a.as_bytes(), b.as_bytes()))
+}
+
+const fn equal(a: &[u8], b: &[u8]) -> bool {
     let mut i = 0;
     while i < a.len() && i < b.len() && a[i] == b[i] {
         i += 1;
@@ -184,59 +208,5 @@ pub(crate) const fn permutation(positions: &[i64]) {
         }
         seen |= 1 << position;
         i += 1;
-    }
-}
-
-/// A message built without `format!`, which constants lack. What does not fit is left out.
-#[derive(Clone, Copy)]
-struct Text {
-    bytes: [u8; 512],
-    length: usize,
-}
-
-impl Text {
-    const fn new(text: &str) -> Self {
-        Self { bytes: [0; 512], length: 0 }.text(text)
-    }
-
-    const fn text(mut self, text: &str) -> Self {
-        let free = self.bytes.split_at_mut(self.length).1;
-        if let Some((place, _)) = free.split_at_mut_checked(text.len()) {
-            place.copy_from_slice(text.as_bytes());
-            self.length += text.len();
-        }
-        self
-    }
-
-    const fn number(self, number: i128) -> Self {
-        const DIGITS: [&str; 10] = ["0", "1", "2", "3", "4", "5", "6", "7", "8", "9"];
-        match number {
-            ..0 => self.text("-").number(-number),
-            0..10 => self.text(DIGITS[number as usize]),
-            _ => self.number(number / 10).number(number % 10),
-        }
-    }
-
-    const fn axes(mut self, axes: &[AxisSpec]) -> Self {
-        self = self.text("[");
-        let mut i = 0;
-        while i < axes.len() {
-            self = self.text(if i == 0 { "" } else { ", " });
-            self = match axes[i] {
-                AxisSpec { name: Some(name), .. } => self.text(name),
-                AxisSpec { size: Some(size), .. } => self.number(size as i128),
-                _ => self.text("Dyn"),
-            };
-            i += 1;
-        }
-        self.text("]")
-    }
-
-    #[track_caller]
-    const fn fail(self) -> ! {
-        match str::from_utf8(self.bytes.split_at(self.length).0) {
-            Ok(text) => panic!("{}", text),
-            Err(_) => unreachable!(),
-        }
     }
 }

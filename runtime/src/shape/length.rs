@@ -71,6 +71,6 @@ impl<A: Dim, const I: i64> Index<A> for PhantomData<InRange<A, I>> {
 }
 
 /// `size` for libtorch. One too large stays too large, where a cast would count from the end.
-pub(crate) fn saturate(size: usize) -> i64 {
-    size.try_into().unwrap_or(i64::MAX)
+pub(crate) const fn saturate(size: usize) -> i64 {
+    if size > i64::MAX as usize { i64::MAX } else { size as i64 }
 }

@@ -10,6 +10,8 @@ pub(crate) mod plan;
 pub(crate) mod same;
 mod spec;
 pub(crate) mod table;
+pub(crate) mod target;
+pub(crate) mod text;
 pub(crate) mod tuple;
 pub(crate) mod width;
 

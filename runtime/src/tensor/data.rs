@@ -5,13 +5,13 @@ use tch::kind::Element;
 use super::Tensor;
 use super::call::{OrPanic, run, shape_error};
 use super::make::dims;
-use super::reshape::infer_sizes;
+use super::reshape::sizes_for;
 use crate::device::Device;
 use crate::dtype::{self, Elem};
 use crate::error::Result;
 use crate::sealed::Token;
 use crate::shape::length::saturate;
-use crate::shape::{AnyShape, Const, Dyn, Shape};
+use crate::shape::{Const, Dyn, Shape};
 
 /// An element, or arrays, `Vec`s and slices of elements, nested to any depth.
 #[diagnostic::on_unimplemented(
@@ -169,7 +169,7 @@ impl<S: Shape, T: Elem, D: Device> Tensor<S, T, D> {
     /// One run-time axis takes the length that fits, and an `AnyShape` tensor gets one axis.
     pub fn from_slice(elements: &[T], device: D) -> Result<Self> {
         let count = saturate(elements.len());
-        Self::from_elements(&infer_sizes::<AnyShape, S>(&[count])?, elements, device)
+        Self::from_elements(&sizes_for::<S>(count)?, elements, device)
     }
 
     /// As [`from_slice`](Self::from_slice), given the length of every axis.

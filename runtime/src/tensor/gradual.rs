@@ -1,19 +1,25 @@
 //! Changing what a tensor's type says, and changing its dtype.
 
 use super::Tensor;
-use super::call::run;
+use super::call::{run, shape_error};
 use crate::device::{Device, Placement};
 use crate::dtype::{AnyDType, DType};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sealed::Token;
 use crate::shape::same::Relabel;
-use crate::shape::{AnyShape, Shape};
+use crate::shape::{AnyShape, Shape, check};
+
+/// Fails if calling a tensor of shape `S` an `R` would move a name to another axis.
+fn names_stay<S: Shape, R: Shape>() -> Result<()> {
+    let refusal = &const { check::misplaced_name::<S, R>() };
+    refusal.as_ref().map_or(Ok(()), |refusal| Err(shape_error(refusal.as_str().into())))
+}
 
 /// All of these but the casts give a second handle on the same elements, and copy nothing.
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// A second handle, of a type that the caller knows to be true.
     fn alias<R: Shape, U: DType, E: Device>(&self) -> Tensor<R, U, E> {
-        Tensor::assume(self.as_tch().shallow_clone(), self.handle.device)
+        Tensor::assume(self.handle.tch.shallow_clone(), self.handle.device)
     }
 
     /// This tensor with its shape, dtype and device all left to run time.
@@ -34,26 +40,33 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// This tensor with other names on its axes, or with some lengths left to run time.
     ///
     /// It turns `Rgb` into `Const<3>` and back, `Const<1>` into `One` and back, and any axis into
-    /// `Dyn` or `Batch`.
+    /// `Dyn` or `Batch`. Moving a name from one axis to another is refused at `cargo build`.
     pub fn relabel<R: Shape>(&self) -> Tensor<R, T, D>
     where
         S: Relabel<R>,
     {
+        const {
+            if let Some(refusal) = check::misplaced_name::<S, R>() {
+                refusal.fail();
+            }
+        }
         self.alias()
     }
 
     /// This tensor with the shape `R`, if it has it.
     pub fn narrow_shape<R: Shape>(&self) -> Result<Tensor<R, T, D>> {
-        Tensor::from_tch_on(self.as_tch().shallow_clone(), self.device())
+        names_stay::<S, R>()?;
+        Tensor::from_tch_on(self.handle.tch.shallow_clone(), self.device())
     }
 
     /// This tensor with the dtype `U`, if it has it.
     pub fn narrow_dtype<U: DType>(&self) -> Result<Tensor<S, U, D>> {
-        Tensor::from_tch_on(self.as_tch().shallow_clone(), self.device())
+        Tensor::from_tch_on(self.handle.tch.shallow_clone(), self.device())
     }
 
     /// This tensor with the shape `R`, the dtype `U` and the device `E`, if it has them.
     pub fn narrow_type<R: Shape, U: DType, E: Device>(&self) -> Result<Tensor<R, U, E>> {
+        names_stay::<S, R>()?;
         let found = self.handle.device;
         let refusal = match E::PLACEMENT {
             Placement::Fixed(expected) if expected != found => {
@@ -63,7 +76,10 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
                                   there, or use `narrow_shape` and `narrow_dtype`"
                 .into(),
             _ => {
-                return Tensor::from_tch_on(self.as_tch().shallow_clone(), E::assume(found, Token));
+                return Tensor::from_tch_on(
+                    self.handle.tch.shallow_clone(),
+                    E::assume(found, Token),
+                );
             }
         };
         Err(Error::new(ErrorKind::Device, refusal))

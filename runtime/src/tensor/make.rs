@@ -10,7 +10,7 @@ use crate::device::Device;
 use crate::dtype::{self, DType, Float, Number, Numeric};
 use crate::error::{Error, Result};
 use crate::shape::length::saturate;
-use crate::shape::plan::Plan;
+use crate::shape::plan::RANK;
 use crate::shape::{Dim, Shape, StaticDim, StaticShape};
 use crate::sys::inspect::Dims;
 use crate::sys::{backend, number};
@@ -18,8 +18,15 @@ use crate::sys::{backend, number};
 /// The lengths in `S`'s type.
 #[inline]
 fn static_sizes<S: StaticShape>() -> &'static [i64] {
-    let plan: &Plan = &const { Plan::new(None, S::AXES.unwrap()) };
-    plan.settled().expect("every length is in the type")
+    let (sizes, rank) = &const {
+        let (axes, mut sizes, mut i) = (S::AXES.unwrap(), [0; RANK], 0);
+        while i < axes.len() {
+            sizes[i] = saturate(axes[i].size.unwrap());
+            i += 1;
+        }
+        (sizes, axes.len())
+    };
+    &sizes[..*rank]
 }
 
 /// `sizes` for libtorch.

@@ -1,16 +1,16 @@
 //! Giving the same elements another shape.
 
-use std::marker::PhantomData;
-
 use super::Tensor;
 use super::call::{OrPanic, apply, expect_shape, shape_error};
 use super::make::dims;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::shape::check::{self, Reshaped};
-use crate::shape::plan::{Origin, Plan};
-use crate::shape::{self, AxisSpec, Dyn, Shape};
+use crate::shape::length::saturate;
+use crate::shape::plan::{Origin, Plan, RANK, Refusal};
+use crate::shape::target::Target;
+use crate::shape::text::Text;
+use crate::shape::{self, AnyShape, AxisSpec, Dyn, Shape, check};
 use crate::sys::inspect::Dims;
 use crate::sys::sizes::sizes;
 
@@ -21,43 +21,92 @@ pub(super) fn elements(sizes: &[i64]) -> i64 {
 }
 
 /// The plan for reshaping `S` into `R`, unless `R` is `AnyShape`.
-const fn plan<S: Shape, R: Shape>() -> Option<Plan> {
+const fn plan<S: Shape, R: Shape>(given: [bool; RANK]) -> Option<Result<Plan, Refusal>> {
     match R::AXES {
-        Some(to) => Some(Plan::new(S::AXES, to)),
+        Some(to) => Some(Plan::new(S::AXES, to, given)),
         None => None,
     }
 }
 
-/// The lengths of `R`'s axes, for the elements of a tensor with the shape `S` and these `sizes`.
+/// The lengths of `R`'s axes, for a list of `count` elements.
+pub(super) fn sizes_for<R: Shape>(count: i64) -> Result<Dims> {
+    match const { plan::<AnyShape, R>([false; RANK]) } {
+        Some(Err(Refusal::Open(..))) => Err(shape_error(format!(
+            "cannot reshape [{count}] into {}: give the lengths of its run-time axes",
+            shape::describe(R::AXES)
+        ))),
+        plan => infer_sizes::<AnyShape, R>(plan.as_ref(), &[count], &[None; RANK]),
+    }
+}
+
+/// The lengths of `R`'s axes by `plan`, for a tensor with the shape `S` and the sizes `old`.
 #[inline]
-pub(super) fn infer_sizes<S: Shape, R: Shape>(sizes: &[i64]) -> Result<Dims> {
-    let (Some(plan), Some(to)) = (&const { plan::<S, R>() }, R::AXES) else {
-        return Ok(sizes.into());
-    };
-    let (mut found, mut open) = ([1; 6], None);
+fn infer_sizes<S: Shape, R: Shape>(
+    plan: Option<&Result<Plan, Refusal>>,
+    old: &[i64],
+    lengths: &[Option<usize>; RANK],
+) -> Result<Dims> {
+    let (Some(plan), Some(to)) = (plan, R::AXES) else { return Ok(old.into()) };
+    let refuse = |why: String| refuse(old, to, why);
+    let plan = plan.as_ref().map_err(|&refusal| refuse(explain(refusal)))?;
+    // The plan takes a shape of unknown rank for one axis.
+    let flat = [elements(old)];
+    let old = if S::AXES.is_some() { old } else { &flat };
+
+    let mut new = Dims::from_buf_and_len([1; RANK], to.len());
     for (position, &origin) in plan.origins().iter().enumerate() {
-        match origin {
-            Origin::Fixed(size) => found[position] = size,
-            Origin::Kept(old) => found[position] = sizes[old],
-            Origin::Fits(spare) => open = Some((position, spare)),
-            Origin::Unknown => {
-                return Err(refuse(sizes, to, "give the lengths of its run-time axes".into()));
+        new[position] = match (origin, lengths[position].map(saturate)) {
+            (Origin::Fixed(size), Some(given)) if size != given => {
+                return Err(refuse(format!(
+                    "an axis of length {size} is given the length {given}"
+                )));
             }
+            (Origin::Fixed(size), _) | (_, Some(size)) => size,
+            (Origin::Kept(position), _) => old[position],
+            _ => 1,
+        };
+    }
+    for group in plan.groups() {
+        let mut axes = group.new.0..group.new.1;
+        let (have, known) =
+            (elements(&old[group.old.0..group.old.1]), elements(&new[axes.clone()]));
+        match axes.find(|&axis| matches!(plan.origins()[axis], Origin::Fits)) {
+            Some(_) if known == 0 && have == 0 => {
+                return Err(refuse("with no elements, any length would fit: give each".into()));
+            }
+            Some(open) if known != 0 && have % known == 0 => new[open] = have / known,
+            Some(_) => return Err(refuse(format!("{have} is not a multiple of {known}"))),
+            None => {}
         }
     }
-    let (count, mut wanted) = (elements(sizes), elements(&found));
-    match open {
-        Some((position, spare)) if wanted == 0 => found[position] = spare.map_or(0, |i| sizes[i]),
-        Some((position, _)) if count % wanted == 0 => {
-            (found[position], wanted) = (count / wanted, count);
+    let (count, wanted) = (elements(old), elements(&new));
+    if count != wanted {
+        return Err(refuse(format!("{count} != {wanted}")));
+    }
+    // With no elements the totals agree, whatever the lengths are.
+    for group in plan.groups().iter().filter(|_| count == 0) {
+        let have = elements(&old[group.old.0..group.old.1]);
+        let wanted = elements(&new[group.new.0..group.new.1]);
+        if have != wanted {
+            return Err(refuse(format!("{have} != {wanted}")));
         }
-        Some(_) => return Err(refuse(sizes, to, format!("{count} is not a multiple of {wanted}"))),
-        None => {}
     }
-    if wanted != count {
-        return Err(refuse(sizes, to, format!("{count} != {wanted}")));
+    // A named axis of unchanged length keeps its elements only if as many come before it as did.
+    for (position, namesake) in plan.namesakes().iter().enumerate() {
+        if let (&Some(was), Some(name)) = (namesake, to[position].name)
+            && old[was] == new[position]
+            && (old[was] > 1 || lengths[position].is_none())
+            && elements(&old[..was]) != elements(&new[..position])
+        {
+            return Err(refuse(explain(Refusal::Moves(name))));
+        }
     }
-    Ok(Dims::from_buf_and_len(found, to.len()))
+    Ok(new)
+}
+
+#[cold]
+fn explain(refusal: Refusal) -> String {
+    refusal.explain(Text::new("")).as_str().into()
 }
 
 #[cold]
@@ -68,8 +117,9 @@ fn refuse(sizes: &[i64], to: &[AxisSpec], why: String) -> Error {
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// The elements with the shape that [`to!`](crate::to!) names: a view if possible, else a copy.
     ///
-    /// A named run-time axis keeps its length. Of the other run-time axes, the last takes what
-    /// fits, and those before it keep the lengths of this tensor's others, in order.
+    /// A named axis that both shapes have keeps its length and its place, and the axes between two
+    /// such are merged and split among themselves. There, one run-time axis takes what fits, and any
+    /// other needs a length, as in `Heads = n`.
     ///
     /// ```
     /// use typetorch::prelude::*;
@@ -77,11 +127,19 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// let images: Tensor<shape![Batch, 28, 28], f32, Cpu> = Tensor::zeros_sized([5, 28, 28], Cpu);
     /// assert_eq!(images.reshape(to![Batch, 784]).shape(), [5, 784]);
     /// assert_eq!(images.reshape(to![Dyn, 28]).shape(), [140, 28]);
+    /// assert_eq!(images.reshape(to![Batch, Dyn = 4, Dyn]).shape(), [5, 4, 196]);
     /// ```
     #[inline]
     #[track_caller]
-    pub fn reshape<R: Shape>(&self, _to: PhantomData<Reshaped<S, R>>) -> Tensor<R, T, D> {
-        self.try_reshape().or_panic()
+    pub fn reshape<R: Shape>(&self, to: Target<S, R>) -> Tensor<R, T, D> {
+        if to.lengths == [None; RANK] {
+            return self.try_reshape().or_panic();
+        }
+        let (x, plan) = (&self.handle.tch, plan::<S, R>(to.lengths.map(|length| length.is_some())));
+        apply("reshape", &[&self.handle], || {
+            Ok(x.f_reshape(&infer_sizes::<S, R>(plan.as_ref(), &sizes(x)?, &to.lengths)?[..])?)
+        })
+        .or_panic()
     }
 
     /// As [`reshape`](Self::reshape), for generic axes. Its check runs at `cargo build`, not at
@@ -89,37 +147,42 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     #[inline]
     #[track_caller]
     pub fn reshape_as<R: Shape>(&self) -> Tensor<R, T, D> {
-        self.reshape(const { check::reshape(S::AXES, R::AXES) })
+        let _ = const { check::reshape::<S, R>(&[]) };
+        self.try_reshape().or_panic()
     }
 
-    /// As [`reshape`](Self::reshape), checked only at run time, with an error where that panics.
+    /// As [`reshape`](Self::reshape), checked only at run time, with an error where that panics or
+    /// does not compile.
     #[inline]
     pub fn try_reshape<R: Shape>(&self) -> Result<Tensor<R, T, D>> {
-        let x = self.as_tch();
+        let (x, plan) = (&self.handle.tch, &const { plan::<S, R>([false; RANK]) });
         apply("reshape", &[&self.handle], || {
             // If libtorch refuses the settled sizes, the longer way says why.
-            if let Some(sizes) = const { plan::<S, R>() }.as_ref().and_then(Plan::settled)
+            if let Some(Ok(plan)) = plan
+                && let Some(sizes) = plan.settled()
                 && let Ok(reshaped) = x.f_reshape(sizes)
             {
                 return Ok(reshaped);
             }
-            let sizes = infer_sizes::<S, R>(&sizes(x)?)?;
-            Ok(x.f_reshape(&sizes[..])?)
+            Ok(x.f_reshape(&infer_sizes::<S, R>(plan.as_ref(), &sizes(x)?, &[None; RANK])?[..])?)
         })
     }
 
-    /// The elements with these `sizes`, if they have as many elements and are the shape `R`'s.
+    /// The elements with these `sizes`, if they have as many elements and are the shape `R`'s, and
+    /// no named axis would change places.
     pub fn reshape_sized<R: Shape>(&self, sizes: impl AsRef<[usize]>) -> Result<Tensor<R, T, D>> {
-        let (x, sizes) = (self.as_tch(), dims(sizes));
+        let lengths = std::array::from_fn(|axis| sizes.as_ref().get(axis).copied());
+        let (x, sizes) = (&self.handle.tch, dims(sizes));
         apply("reshape", &[&self.handle], || {
             expect_shape::<R>(&sizes)?;
             let (own, wanted) = (x.size(), elements(&sizes));
-            match elements(&own) {
-                count if count == wanted => Ok(x.f_reshape(&sizes[..])?),
-                count => Err(shape_error(format!(
-                    "cannot reshape {own:?} into {sizes:?}: {count} != {wanted}"
-                ))),
+            let count = elements(&own);
+            if count != wanted {
+                let message = format!("cannot reshape {own:?} into {sizes:?}: {count} != {wanted}");
+                return Err(shape_error(message));
             }
+            infer_sizes::<S, R>(const { plan::<S, R>([true; RANK]) }.as_ref(), &own, &lengths)?;
+            Ok(x.f_reshape(&sizes[..])?)
         })
     }
 

@@ -15,6 +15,7 @@ mod isolated;
 mod named;
 mod operations;
 mod properties;
+mod reshaping;
 mod shapes;
 
 /// Not the default device, so that a result that forgot its device shows.

@@ -68,7 +68,7 @@ fn named_and_positional_shapes_convert_and_mix() {
 
 #[test]
 fn a_reshape_gives_each_named_axis_its_own_length() {
-    assert_eq!(clip().reshape(to![Seq, Batch, 3]).shape(), [4, 2, 3]);
+    assert_eq!(clip().reshape(to![Batch, 3, Seq, One]).shape(), [2, 3, 4, 1]);
     assert_eq!(clip().reshape(to![Dyn, Seq]).shape(), [6, 4]);
     assert!(clip().try_reshape::<shape![Batch, 3]>().is_err());
     assert!(clip().select(Seq, 0).try_reshape::<shape![Batch, 1]>().is_err());

@@ -99,14 +99,14 @@ fn empty_and_scalar_shapes_reshape() {
     let no_rows: Tensor<shape![Batch, 6], f32, Here> = Tensor::zeros_sized([0, 6], HERE);
     assert_eq!(no_rows.reshape(to![Batch, 2, 3]).shape(), [0, 2, 3]);
     let no_columns: Tensor<shape![Batch, 0], f32, Here> = Tensor::zeros_sized([4, 0], HERE);
-    assert_eq!(no_columns.reshape(to![0, Batch]).shape(), [0, 4]);
+    assert_eq!(no_columns.reshape(to![Batch, 0, 3]).shape(), [4, 0, 3]);
 }
 
 #[test]
 fn run_time_axes_of_a_reshape_keep_their_lengths_or_take_what_fits() {
     let x: Tensor<shape![Dyn, Dyn, 4], f32, Here> = sample_sized(&[2, 3, 4], 0);
     assert_eq!(x.reshape(to![Dyn, Dyn, 2, 2]).shape(), [2, 3, 2, 2]);
-    assert_eq!(x.reshape(to![Dyn, Dyn]).shape(), [2, 12]);
+    assert_eq!(x.reshape(to![Dyn = 2, Dyn]).shape(), [2, 12]);
     assert_eq!(x.reshape(to![Batch, 4]).shape(), [6, 4]);
     assert_eq!(x.reshape_sized::<shape![Dyn, Dyn, Dyn]>([4, 3, 2]).unwrap().shape(), [4, 3, 2]);
 }

@@ -94,6 +94,18 @@ impl Error {
     }
 }
 
+/// A path or key with its control characters escaped, so that it prints as text on one line.
+pub(crate) fn printable(path: &str) -> String {
+    let mut text = String::with_capacity(path.len());
+    for c in path.chars() {
+        // The two ranges break a line or change its direction.
+        let hidden =
+            c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if hidden { text.extend(c.escape_default()) } else { text.push(c) }
+    }
+    text
+}
+
 fn reports_no_memory(text: &str) -> bool {
     ["out of memory", "can't allocate memory", "bad_alloc", "_STATUS_ALLOC_FAILED"]
         .iter()
@@ -116,7 +128,7 @@ const STICKY: [&str; 9] = [
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(path) = self.path() {
-            write!(f, "`{path}`: ")?;
+            write!(f, "`{}`: ", printable(path))?;
         }
         f.write_str(&self.0.message)
     }

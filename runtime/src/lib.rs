@@ -21,8 +21,8 @@ mod sys;
 mod select;
 
 // The leaves.
+mod deferred;
 mod parameter;
-mod placeholder;
 mod tensor;
 
 // Models as trees, the engine that copies their leaves, and the calls built on the two.

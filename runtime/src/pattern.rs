@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+pub(crate) use crate::error::printable;
 use crate::error::{Error, ErrorKind};
 
 /// A path with wildcards, which picks the tensors at it and below it.
@@ -15,15 +16,6 @@ pub(crate) struct Pattern {
 /// `path` without the spaces and dots that people type around one.
 pub(crate) fn trim(path: &str) -> &str {
     path.trim().trim_matches('.')
-}
-
-/// A path or key with its control characters escaped, so that it prints as text on one line.
-pub(crate) fn printable(path: &str) -> String {
-    let mut text = String::with_capacity(path.len());
-    for c in path.chars() {
-        if c.is_control() { text.extend(c.escape_default()) } else { text.push(c) }
-    }
-    text
 }
 
 impl Pattern {
@@ -58,7 +50,7 @@ impl Pattern {
             Some(near) => format!("did you mean `{near}`?"),
             None => "there are none".into(),
         };
-        Error::new(ErrorKind::Invalid, format!("`{self}` matches no {what}: {hint}"))
+        Error::new(ErrorKind::Invalid, printable(&format!("`{self}` matches no {what}: {hint}")))
     }
 
     fn nearest(&self, paths: &[&str]) -> Option<String> {

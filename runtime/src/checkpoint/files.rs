@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
-use std::time::SystemTime;
+use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 use safetensors::tensor::TensorInfo;
 
 use super::header::{self, Header};
+use super::shard::{Shard, open_file};
 use super::{io_error, prefixed, refused};
-use crate::error::{Error, ErrorKind, Result};
-use crate::pattern::printable;
-use crate::transfer::Source;
+use crate::error::{Result, printable};
 
-/// Open files, and what their headers say.
+/// How many shards stay open. A process may have as few as 256 files open, so any others are opened
+/// when they are read.
+const OPEN_SHARDS: usize = 32;
+
+/// The files, and what their headers say.
 #[derive(Default)]
 pub(super) struct Files {
     shards: Vec<Shard>,
@@ -24,20 +27,12 @@ pub(super) struct Files {
     pub metadata: BTreeMap<String, String>,
 }
 
-struct Shard {
-    file: File,
-    data_start: u64,
-    stamp: Stamp,
-}
-
-/// A file's length and time of change.
-type Stamp = (u64, Option<SystemTime>);
-
 /// A tensor in a file.
 pub(super) struct Stored {
     pub key: String,
     pub info: TensorInfo,
-    shard: usize,
+    /// Which of the files it is in.
+    pub shard: usize,
 }
 
 impl Stored {
@@ -64,8 +59,8 @@ impl Files {
 
     /// Returns the shard's tensors.
     fn add_shard(&mut self, path: &Path) -> Result<&[Stored]> {
-        let (file, stamp) = open_file(path)?;
-        let (mut header, data_start) = Header::read(&file, stamp.0)?;
+        let (file, metadata) = open_file(path)?;
+        let (mut header, data_start) = Header::read(&file, metadata.len())?;
         let mut keys =
             FxHashSet::with_capacity_and_hasher(header.tensors.len(), Default::default());
         if let Some((key, _)) = header.tensors.iter().find(|(key, _)| !keys.insert(key)) {
@@ -77,8 +72,15 @@ impl Files {
             info,
             shard,
         }));
+        // This entry names no tie, even if some tensor's key is `pt`.
+        header.metadata.retain(|key, value| (key.as_str(), value.as_str()) != header::FORMAT);
         self.metadata.append(&mut header.metadata);
-        self.shards.push(Shard { file, data_start, stamp });
+        self.shards.push(Shard::new(
+            path,
+            metadata,
+            data_start,
+            (shard < OPEN_SHARDS).then_some(file),
+        )?);
         Ok(&self.tensors[known..])
     }
 
@@ -105,40 +107,20 @@ impl Files {
         Ok(())
     }
 
-    /// The data of `stored`, from its byte `skip` on.
-    pub fn source(&self, stored: &Stored, skip: usize) -> Source<'_> {
-        let Shard { file, data_start, .. } = &self.shards[stored.shard];
-        Source::File { file, offset: data_start + (stored.info.data_offsets.0 + skip) as u64 }
+    pub fn shard(&self, stored: &Stored) -> &Shard {
+        &self.shards[stored.shard]
     }
 
-    /// Checks that no file has been written in place since its header was read.
+    /// The file of `stored`, and where its data starts there.
+    pub fn locate(&self, stored: &Stored) -> Result<(Arc<File>, u64)> {
+        let shard = self.shard(stored);
+        Ok((shard.file()?, shard.data_start + stored.info.data_offsets.0 as u64))
+    }
+
+    /// Checks that no file has been written since its header was read.
     pub fn check_unchanged(&self) -> Result<()> {
-        for shard in &self.shards {
-            let now = stamp(&shard.file)?;
-            if now != shard.stamp {
-                let verb = if now.0 < shard.stamp.0 { "shrank" } else { "was written to" };
-                return Err(Error::new(
-                    ErrorKind::Io,
-                    format!("the file {verb} while it was open"),
-                ));
-            }
-        }
-        Ok(())
+        self.shards.iter().try_for_each(Shard::check_unchanged)
     }
-}
-
-fn stamp(file: &File) -> Result<Stamp> {
-    let metadata = file.metadata().map_err(io_error)?;
-    Ok((metadata.len(), metadata.modified().ok()))
-}
-
-fn open_file(path: &Path) -> Result<(File, Stamp)> {
-    // Opening a named pipe would wait for a writer.
-    if !fs::metadata(path).map_err(io_error)?.is_file() {
-        return Err(refused("it is not a regular file"));
-    }
-    let file = File::open(path).map_err(io_error)?;
-    stamp(&file).map(|stamp| (file, stamp))
 }
 
 fn ends_with(path: &Path, suffix: &str) -> bool {
@@ -151,6 +133,7 @@ fn choose(folder: &Path) -> Result<PathBuf> {
     let names = listing.map(|entry| Ok(PathBuf::from(entry.map_err(io_error)?.file_name())));
     let mut names = names.collect::<Result<Vec<_>>>()?;
     names.retain(|name| !name.to_string_lossy().starts_with('.') && !folder.join(name).is_dir());
+    names.retain(|name| !is_superseded(&folder.join(name)));
     names.sort_unstable();
     let usual = ["model.safetensors", "model.safetensors.index.json"];
     let tests: [&dyn Fn(&Path) -> bool; 4] = [
@@ -174,6 +157,19 @@ fn choose(folder: &Path) -> Result<PathBuf> {
     Err(refused("the folder holds no `.safetensors` file and no index of them"))
 }
 
+/// Whether `path` is the index `NAME.index.json` beside a whole checkpoint `NAME`, and lists no other
+/// complete one. transformers leaves such an index when it saves one file over shards.
+fn is_superseded(path: &Path) -> bool {
+    let whole = path.with_extension("").with_extension("");
+    let is_other_shard = |name: &String| {
+        let shard = inside_folder(name).map(|name| path.with_file_name(name));
+        shard.is_ok_and(|shard| shard.is_file() && shard != whole)
+    };
+    ends_with(path, ".safetensors.index.json")
+        && whole.is_file()
+        && read_index(path).is_ok_and(|index| !index.values().all(is_other_shard))
+}
+
 /// The shard of each key.
 fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     #[derive(serde::Deserialize)]
@@ -181,7 +177,8 @@ fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
         weight_map: BTreeMap<String, String>,
     }
 
-    let (file, (len, _)) = open_file(path)?;
+    let (file, metadata) = open_file(path)?;
+    let len = metadata.len();
     if len > header::MAX_LEN {
         let limit = header::MAX_LEN;
         return Err(refused(format!("an index of {len} bytes is too large: the limit is {limit}")));

@@ -22,6 +22,9 @@ const WORD: usize = 8;
 
 pub(super) const METADATA: &str = "__metadata__";
 
+/// The entry of the metadata that the transformers library asks for.
+pub(super) const FORMAT: (&str, &str) = ("format", "pt");
+
 const DTYPES: [(Dtype, Kind); 15] = [
     (Dtype::F32, Kind::Float),
     (Dtype::BF16, Kind::BFloat16),

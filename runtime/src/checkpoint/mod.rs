@@ -1,10 +1,11 @@
 //! Checkpoints: safetensors files with PyTorch's key names.
 //!
 //! A load finds the files ([`files`]), reads their headers ([`header`]), translates the keys
-//! ([`keys`]), pairs them with the model's tensors ([`plan`], [`mismatch`]), and only then reads
-//! the data ([`read`]). A save ([`write`]) goes through a temporary file ([`atomic`]).
+//! ([`keys`]), pairs them with the model's tensors ([`plan`], [`convert`], [`mismatch`]), and only
+//! then writes the model ([`read`]). A save ([`write`]) goes through a temporary file ([`atomic`]).
 
 mod atomic;
+mod convert;
 mod files;
 mod header;
 mod keys;
@@ -12,17 +13,20 @@ mod mismatch;
 mod options;
 mod plan;
 mod read;
+mod room;
+mod shard;
 mod single;
 mod write;
 
 use std::{fmt::Display, io, path::Path};
 
+pub(crate) use convert::overflowing;
 pub use options::{Checkpoint, LeftOut};
 use rustc_hash::FxHashMap;
 use tch::Kind;
 pub(crate) use write::save;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, printable};
 use crate::inventory::Entry;
 use crate::sys::inspect::Facts;
 
@@ -41,7 +45,7 @@ fn cannot(verb: &str, path: &Path, error: Error) -> Error {
 }
 
 fn prefixed(context: impl Display, error: Error) -> Error {
-    Error::new(error.kind(), format!("{context}: {error}"))
+    Error::new(error.kind(), format!("{}: {error}", printable(&context.to_string())))
 }
 
 /// A tensor of the model that a checkpoint may hold.

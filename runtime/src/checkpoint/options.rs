@@ -7,17 +7,17 @@ use rustc_hash::FxHashSet;
 
 use super::files::Files;
 use super::keys::Rule;
-use super::plan::{Plan, Terms, plan};
+use super::plan::{Terms, plan};
 use super::{cannot, read, single};
+use crate::deferred::{self, Deferred};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::inventory::{Entry, inventory};
+use crate::inventory::inventory;
 use crate::pattern::{Pattern, printable, trim};
-use crate::placeholder::{Placeholders, with_placeholders};
 use crate::shape::Shape;
 use crate::tensor::Tensor;
-use crate::tree::{Names, Walk};
+use crate::tree::{self, Mode, Names, NodeMut, Walk};
 
 /// An open safetensors checkpoint, for a load with options.
 ///
@@ -72,13 +72,13 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// Reads one tensor onto `device`, by its key as the file has it. The file gives its run-time
-    /// axes, and its dtype if `T` is dynamic. Floats are cast, as in a load.
+    /// axes, and its dtype if `T` is dynamic. Another dtype is converted as in a load.
     pub fn tensor<S: Shape, T: DType, D: Device>(
         &self,
         key: &str,
         device: D,
     ) -> Result<Tensor<S, T, D>> {
-        single::tensor(&self.files, key, device)
+        single::tensor(&self.files, &self.terms.rules, key, device)
             .map_err(|error| cannot(&format!("read `{}` from", printable(key)), &self.path, error))
     }
 
@@ -122,71 +122,67 @@ impl<'a> Checkpoint<'a> {
 
     /// Loads into `model`, which must have a tensor for each key and a key for each tensor.
     pub fn load(mut self, model: &mut (impl Walk<Names> + ?Sized)) -> Result<()> {
-        self.load_into(&inventory(model)?, None).map(drop)
+        self.load_into(model, None).map(drop)
     }
 
     /// Loads the tensors that both have, and returns what only one has. A wrong shape is still an
     /// error, as is a load of nothing or an option that applies to no key.
     pub fn load_partial(mut self, model: &mut (impl Walk<Names> + ?Sized)) -> Result<LeftOut> {
         self.terms.partial = true;
-        self.load_into(&inventory(model)?, None).map(Option::unwrap_or_default)
+        self.load_into(model, None)
     }
 
-    /// Constructs a model and loads into it, without drawing the random weights that the file
-    /// replaces.
+    /// The model that `construct` and then [`load`](Self::load) give, without the time spent on
+    /// random weights that nothing reads before the file replaces them.
     ///
-    /// Inside `construct`, the layers and [`Parameter::normal`](crate::Parameter::normal) and
-    /// `uniform` get placeholders. If the load would leave any, or a tensor that may have been
-    /// computed from one, that model is dropped and `construct` runs again with real values.
-    pub fn build<M: Walk<Names>>(self, construct: impl Fn() -> M) -> Result<M> {
+    /// Until `train()` or `eval()` is called on it, the model evaluates under
+    /// [`no_grad`](crate::no_grad) and trains otherwise: each [`Mode::Train`] becomes [`Mode::Auto`].
+    pub fn build<M: Walk<Names>>(self, construct: impl FnOnce() -> M) -> Result<M> {
         self.try_build(|| Ok(construct()))
     }
 
     /// As [`build`](Self::build), for a constructor that can fail.
     pub fn try_build<M: Walk<Names>, E: From<Error>>(
         mut self,
-        construct: impl Fn() -> Result<M, E>,
+        construct: impl FnOnce() -> Result<M, E>,
     ) -> Result<M, E> {
-        if let (Ok(model), placeholders) = with_placeholders(&construct)
-            && self.load_into(&inventory(&model)?, Some(placeholders))?.is_some()
-        {
-            return Ok(model);
-        }
-        let mut model = construct()?;
-        self.load(&mut model)?;
+        // A model that fails to load is dropped before `deferred`, and so is never filled.
+        let (deferred, model) = deferred::defer(construct);
+        let mut model = model?;
+        self.load_into(&mut model, Some(&deferred))?;
+        model.walk_mut(&tree::Path::ROOT, &mut |_, node| {
+            if let NodeMut::Mode(mode @ Mode::Train) = node {
+                *mode = Mode::Auto;
+            }
+            Ok(())
+        })?;
         Ok(model)
     }
 
-    /// Returns `None`, having written nothing, if a trace of `placeholders` would remain.
+    /// `deferred` is what the model's constructor has put off, in a build.
     fn load_into(
         &mut self,
-        entries: &[Entry],
-        placeholders: Option<Placeholders>,
-    ) -> Result<Option<LeftOut>> {
-        let load = || {
-            let plan = plan(&self.files, entries, &self.terms)?;
-            if let Some(placeholders) = placeholders
-                && !erases(&plan, entries, placeholders)?
-            {
-                return Ok(None);
+        model: &mut (impl Walk<Names> + ?Sized),
+        deferred: Option<&Deferred>,
+    ) -> Result<LeftOut> {
+        tree::require_writable(model)?;
+        let entries = inventory(model)?;
+        let mut load = || {
+            let plan = plan(&self.files, &entries, &self.terms)?;
+            let filled: FxHashSet<_> = plan.reads.iter().filter_map(|read| read.fills).collect();
+            let write = || {
+                // This load may itself be inside the constructor of a build.
+                entries.iter().for_each(|entry| deferred::before_use(&entry.tensor));
+                read::carry_out(&self.files, plan.reads, self.progress.as_deref_mut())
+            };
+            match deferred {
+                Some(deferred) => deferred.finish(&filled, write)?,
+                None => write()?,
             }
-            read::carry_out(&self.files, plan.reads, self.progress.as_deref_mut())?;
-            Ok(Some(plan.left_out))
+            Ok(plan.left_out)
         };
         load().map_err(|error| cannot("load", &self.path, error))
     }
-}
-
-/// Whether `plan` overwrites every placeholder, and every tensor that may have come from one.
-fn erases(plan: &Plan<'_>, entries: &[Entry], placeholders: Placeholders) -> Result<bool> {
-    let overwritten: FxHashSet<_> = plan.reads.iter().filter_map(|read| read.fills).collect();
-    let mut remainder = false;
-    for entry in entries {
-        let facts = entry.facts()?;
-        remainder |=
-            facts.has_gradient || facts.elements > 0 && !overwritten.contains(&facts.storage);
-    }
-    Ok((!remainder || placeholders.untouched()?) && placeholders.all_among(&overwritten)?)
 }
 
 impl fmt::Debug for Checkpoint<'_> {

@@ -1,10 +1,9 @@
 //! Pairs a model's tensors with a file's, and finds every problem before anything is written.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tch::Kind;
 
+use super::convert::{self, Conversion};
 use super::files::{Files, Stored};
-use super::header::kind_of;
 use super::keys::{Rule, Translator};
 use super::mismatch::Mismatch;
 use super::read::{self, Read};
@@ -144,33 +143,26 @@ pub(super) fn fit<'a>(
 ) -> Result<Result<Read<'a>, String>> {
     let (facts, to) = (&slot.facts, slot.kind);
     let (sizes, shape) = (facts.sizes(), &stored.info.shape);
-    let from = kind_of(stored.info.dtype).filter(|&from| converts(from, to));
+    let conversion = Conversion::between(stored.info.dtype, to, sizes.is_empty());
     let mut faults = Vec::new();
-    if !sizes.iter().map(|&size| size as usize).eq(shape.iter().copied()) {
+    // Early versions of PyTorch stored a scalar as a vector, and it still loads those.
+    let old_scalar = sizes.is_empty() && shape == &[1];
+    if !old_scalar && !sizes.iter().map(|&size| size as usize).eq(shape.iter().copied()) {
         let transposed = shape.len() == 2
             && sizes.iter().rev().map(|&size| size as usize).eq(shape.iter().copied());
         let note = if transposed { " (transposed)" } else { "" };
         faults.push(format!("shape {sizes:?} in the model, {shape:?} in the file{note}"));
     }
-    if from.is_none() {
-        let dtype = stored.info.dtype;
-        let found = kind_of(dtype).map_or_else(|| dtype.to_string(), dtype::name);
+    if conversion.is_none() {
+        let found = convert::name(stored.info.dtype);
         faults.push(format!("dtype {} in the model, {found} in the file", dtype::name(to)));
     }
-    let Some(from) = from.filter(|_| faults.is_empty()) else { return Ok(Err(faults.join("; "))) };
+    let Some(conversion) = conversion.filter(|_| faults.is_empty()) else {
+        return Ok(Err(faults.join("; ")));
+    };
     let whole =
         facts.dense && facts.elements * to.elt_size_in_bytes() as i64 == facts.storage_bytes;
     let (fills, may_overlap) = (whole.then_some(facts.storage), slot.shared || !facts.dense);
-    let read = Read { entry: slot.entry, stored, from, to, fills, may_overlap };
-    if from == Kind::Bool && !read::all_bools(files, &read)? {
-        return Ok(Err("the file has a bool that is neither 0 nor 1".into()));
-    }
-    Ok(Ok(read))
-}
-
-/// Only floats change their dtype in a load.
-fn converts(from: Kind, to: Kind) -> bool {
-    use Kind::{Float8e4m3fn, Float8e4m3fnuz, Float8e5m2, Float8e5m2fnuz};
-    let float8 = matches!(from, Float8e4m3fn | Float8e4m3fnuz | Float8e5m2 | Float8e5m2fnuz);
-    from == to || dtype::is_float(to) && (dtype::is_float(from) || float8)
+    let read = Read { entry: slot.entry, stored, conversion, to, fills, may_overlap };
+    Ok(read.fault(files)?.map_or(Ok(read), Err))
 }

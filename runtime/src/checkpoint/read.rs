@@ -1,12 +1,17 @@
 //! Reads tensors' data: to check it, and to load it.
 
+use std::{fs::File, ops::Range, sync::Arc};
+
 use tch::Kind;
 
+use super::convert::{self, Conversion};
 use super::files::{Files, Stored};
+use super::refused;
+use crate::dtype;
 use crate::error::{Error, Result};
 use crate::inventory::Entry;
 use crate::sys::inspect::{Id, inspect};
-use crate::transfer::{self, Overwrite};
+use crate::transfer::{self, Overwrite, Source};
 
 /// How many elements a check holds in memory at a time.
 const PIECE: usize = 1 << 20;
@@ -19,29 +24,118 @@ const BATCH: usize = 32 << 20;
 pub(super) struct Read<'a> {
     pub entry: &'a Entry,
     pub stored: &'a Stored,
-    pub from: Kind,
+    pub conversion: Conversion,
     pub to: Kind,
     /// The tensor's storage, if this writes all of it.
     pub fills: Option<Id>,
     pub may_overlap: bool,
 }
 
-impl<'a> Read<'a> {
-    fn overwrite(&self, files: &'a Files) -> Overwrite<'a> {
-        let source = files.source(self.stored, 0);
-        Overwrite { tensor: &self.entry.tensor, source, kind: self.from }
+/// Where the elements of a read are taken from.
+enum Data {
+    /// An open file, the place in it, and their dtype there.
+    File(Arc<File>, u64, Kind),
+    /// A vector on the host, in the model's dtype.
+    Memory(tch::Tensor),
+}
+
+impl Read<'_> {
+    fn elements(&self) -> usize {
+        self.stored.info.shape.iter().product()
     }
 
-    /// The values in the model's dtype, a piece at a time.
-    fn pieces(self, files: &'a Files) -> impl Iterator<Item = Result<tch::Tensor>> {
-        let width = self.from.elt_size_in_bytes();
-        let elements = self.stored.bytes() / width;
-        (0..elements).step_by(PIECE).map(move |start| {
-            let source = files.source(self.stored, start * width);
-            let sizes = [PIECE.min(elements - start) as i64];
-            transfer::read(source, &sizes, self.from, self.to)
-        })
+    /// The ranges of elements that a check takes in turn.
+    fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let elements = self.elements();
+        (0..elements).step_by(PIECE).map(move |start| start..elements.min(start + PIECE))
     }
+
+    /// Some of the file's elements, cast to `kind` if that is given.
+    fn stored(
+        &self,
+        files: &Files,
+        range: Range<usize>,
+        kind: Option<Kind>,
+    ) -> Result<tch::Tensor> {
+        let from = convert::carrier(self.stored.info.dtype).expect("the dtype has a conversion");
+        let (file, start) = files.locate(self.stored)?;
+        let offset = start + (range.start * from.elt_size_in_bytes()) as u64;
+        let source = Source::File { file: &file, offset };
+        transfer::read(source, &[range.len() as i64], from, kind.unwrap_or(from))
+    }
+
+    /// Some of the elements, in the model's dtype.
+    fn values(&self, files: &Files, range: Range<usize>) -> Result<tch::Tensor> {
+        if self.conversion != Conversion::Integer {
+            return self.stored(files, range, Some(self.to));
+        }
+        if range.is_empty() {
+            return Ok(tch::Tensor::f_empty([0], (self.to, tch::Device::Cpu))?);
+        }
+        convert::to_integers(&self.stored(files, range, None)?, self.stored.info.dtype, self.to)?
+            .map_err(|value| refused(self.cannot_hold(&value)))
+    }
+
+    fn cannot_hold(&self, value: &str) -> String {
+        let (to, from) = (dtype::name(self.to), convert::name(self.stored.info.dtype));
+        format!(
+            "dtype {to} in the model, {from} in the file, whose value {value} does not fit {to}"
+        )
+    }
+
+    /// Why the model's dtype cannot take the file's values, if it cannot.
+    pub fn fault(&self, files: &Files) -> Result<Option<String>> {
+        if let Conversion::Cast(from) = self.conversion
+            && from != Kind::Bool
+            && !convert::may_overflow(from, self.to)
+        {
+            return Ok(None);
+        }
+        for range in self.pieces() {
+            let piece = self.stored(files, range, None)?;
+            let fault = match self.conversion {
+                Conversion::Cast(Kind::Bool) => {
+                    let bits =
+                        inspect(&piece)?.host_bytes()?.iter().fold(0, |all, bits| all | bits);
+                    (bits > 1).then(|| "the file has a bool that is neither 0 nor 1".into())
+                }
+                Conversion::Cast(_) => convert::overflowing(&piece, self.to)?.map(|value| {
+                    let fault = self.cannot_hold(&format!("{value:?}"));
+                    format!("{fault} and would overflow to infinity: give it a wider dtype")
+                }),
+                Conversion::Integer => {
+                    let converted = convert::to_integers(&piece, self.stored.info.dtype, self.to)?;
+                    converted.err().map(|value| self.cannot_hold(&value))
+                }
+            };
+            if fault.is_some() {
+                return Ok(fault);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The elements in their file if `in_file` allows that and a cast converts them, else in memory.
+    fn data(&self, files: &Files, in_file: bool) -> Result<Data> {
+        match self.conversion {
+            Conversion::Cast(from) if in_file => {
+                files.locate(self.stored).map(|(file, offset)| Data::File(file, offset, from))
+            }
+            _ => self.values(files, 0..self.elements()).map(Data::Memory),
+        }
+    }
+
+    fn overwrite<'d>(&'d self, data: &'d Data) -> Result<Overwrite<'d>> {
+        let (source, kind) = match data {
+            Data::File(file, offset, kind) => (Source::File { file, offset: *offset }, *kind),
+            Data::Memory(values) => (Source::Memory(inspect(values)?.host_bytes()?), self.to),
+        };
+        Ok(Overwrite { tensor: &self.entry.tensor, source, kind })
+    }
+}
+
+fn overwrites<'d>(reads: &'d [Read<'_>], data: &'d [Data]) -> Result<Vec<Overwrite<'d>>> {
+    reads.iter().zip(data).map(|(read, data)| read.overwrite(data)).collect()
 }
 
 /// Whether two reads into one tensor would write the same bits.
@@ -49,18 +143,9 @@ pub(super) fn same_values(files: &Files, a: &Read<'_>, b: &Read<'_>) -> Result<b
     if std::ptr::eq(a.stored, b.stored) {
         return Ok(true);
     }
-    for (a, b) in a.pieces(files).zip(b.pieces(files)) {
-        if inspect(&a?)?.host_bytes()? != inspect(&b?)?.host_bytes()? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
-}
-
-/// Whether every byte is one that a `bool` may be.
-pub(super) fn all_bools(files: &Files, read: &Read<'_>) -> Result<bool> {
-    for piece in read.pieces(files) {
-        if inspect(&piece?)?.host_bytes()?.iter().fold(0, |bits, byte| bits | byte) > 1 {
+    for range in a.pieces() {
+        let (a, b) = (a.values(files, range.clone())?, b.values(files, range)?);
+        if inspect(&a)?.host_bytes()? != inspect(&b)?.host_bytes()? {
             return Ok(false);
         }
     }
@@ -69,7 +154,9 @@ pub(super) fn all_bools(files: &Files, read: &Read<'_>) -> Result<bool> {
 
 /// The pairs of reads into overlapping views that disagree on an element.
 pub(super) fn contradictions(files: &Files, reads: &[Read<'_>]) -> Result<Vec<(usize, usize)>> {
-    transfer::contradictions(&reads.iter().map(|read| read.overwrite(files)).collect::<Vec<_>>())
+    // These are all needed at once, and may be in more shards than a process can open.
+    let data = reads.iter().map(|read| read.data(files, files.shard(read.stored).stays_open()));
+    transfer::contradictions(&overwrites(reads, &data.collect::<Result<Vec<_>>>()?)?)
 }
 
 /// Writes the model. `progress` gets the bytes done and the total.
@@ -87,15 +174,16 @@ pub(super) fn carry_out(
     files.check_unchanged()?;
 
     let mut write = || {
-        let (mut batch, mut reported, mut done) = (Vec::new(), 0, 0);
+        let (mut first, mut reported, mut done, mut converted) = (0, 0, 0, 0);
         for (index, read) in reads.iter().enumerate() {
-            batch.push(read.overwrite(files));
             done += read.stored.bytes();
-            if done - reported >= batch_bytes || index + 1 == reads.len() {
-                transfer::overwrite(&std::mem::take(&mut batch))?;
-                files.check_unchanged()?;
+            converted += usize::from(read.conversion == Conversion::Integer) * read.stored.bytes();
+            let ends_shard =
+                reads.get(index + 1).is_none_or(|next| next.stored.shard != read.stored.shard);
+            if ends_shard || done - reported >= batch_bytes || converted >= BATCH {
+                write_batch(files, &reads[first..=index])?;
                 report(done);
-                reported = done;
+                (first, reported, converted) = (index + 1, done, 0);
             }
         }
         Ok(())
@@ -103,4 +191,14 @@ pub(super) fn carry_out(
     write().map_err(|error: Error| {
         Error::new(error.kind(), format!("{error}; the model is now partly loaded"))
     })
+}
+
+/// Carries out `reads`, which are from one shard.
+fn write_batch(files: &Files, reads: &[Read<'_>]) -> Result<()> {
+    let shard = files.shard(reads[0].stored);
+    // While this is open, every read shares it.
+    let _open = shard.file()?;
+    let data = reads.iter().map(|read| read.data(files, true)).collect::<Result<Vec<_>>>()?;
+    transfer::overwrite(&overwrites(reads, &data)?)?;
+    shard.check_unchanged()
 }

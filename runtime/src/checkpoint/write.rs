@@ -4,8 +4,9 @@ use std::{cmp::Reverse, io::Write, path::Path};
 
 use safetensors::tensor::TensorInfo;
 
-use super::header::{Header, METADATA, dtype_of};
-use super::{Slot, atomic, cannot, io_error, slots};
+use super::header::{FORMAT, Header, METADATA, dtype_of};
+use super::{Slot, atomic, cannot, io_error, room, slots};
+use crate::deferred;
 use crate::device::Cpu;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
@@ -17,6 +18,8 @@ use crate::sys::inspect::inspect;
 const PIECE: usize = 16 << 20;
 
 pub(crate) fn save(entries: &[Entry], path: &Path) -> Result<()> {
+    room::require(working_memory(entries)?).map_err(|error| cannot("save", path, error))?;
+    entries.iter().for_each(|entry| deferred::before_use(&entry.tensor));
     let (slots, _) = slots(entries)?;
     let (header, tensors) = lay_out(&slots)?;
     let saved = atomic::replace(path, |out| {
@@ -28,11 +31,31 @@ pub(crate) fn save(entries: &[Entry], path: &Path) -> Result<()> {
     saved.map_err(|error| cannot("save", path, error))
 }
 
+/// An upper bound on what a save allocates in ways that cannot fail gracefully.
+fn working_memory(entries: &[Entry]) -> Result<usize> {
+    // The write buffer, and the stacks of the threads that sync and close files.
+    let mut bytes = 6 << 20;
+    let mut copies = false;
+    for entry in entries {
+        // Its slot, and its part of the header.
+        bytes += 1024 + 16 * entry.path.len();
+        copies |= !(entry.device.is_cpu() && entry.facts()?.contiguous);
+    }
+    // A copy may be the first work for libtorch's threads, each of which then gets a stack.
+    let stacks = if copies { tch::get_num_threads().max(1) as usize * (8 << 20) } else { 0 };
+    Ok(bytes + stacks)
+}
+
 /// The header, and the tensors in its order.
 fn lay_out<'m>(slots: &[Slot<'m>]) -> Result<(Header, Vec<&'m tch::Tensor>)> {
     let mut header = Header::default();
-    // The transformers library asks for this.
-    header.metadata.insert("format".into(), "pt".into());
+    header.metadata.insert(FORMAT.0.into(), FORMAT.1.into());
+    // A tie's data is under its first path, and its other paths are keys of the metadata. One of
+    // those keys is taken, so a tie with that path has its data there.
+    let displaced = slots.iter().position(|slot| slot.entry.path == FORMAT.0);
+    let holder = |slot: &Slot<'_>| {
+        displaced.filter(|&other| slots[other].first == slot.first).unwrap_or(slot.first)
+    };
     let mut stored = Vec::with_capacity(slots.len());
     for (index, slot) in slots.iter().enumerate().filter(|(_, slot)| !slot.follows) {
         let (path, kind) = (&slot.entry.path, slot.kind);
@@ -44,10 +67,10 @@ fn lay_out<'m>(slots: &[Slot<'m>]) -> Result<(Header, Vec<&'m tch::Tensor>)> {
             let message = "safetensors reserves this key: rename the field";
             return Err(Error::new(ErrorKind::Invalid, message).at(path));
         }
-        if slot.first == index {
+        if holder(slot) == index {
             stored.push((slot, dtype, kind.elt_size_in_bytes()));
         } else {
-            header.metadata.insert(path.clone(), slots[slot.first].entry.path.clone());
+            header.metadata.insert(path.clone(), slots[holder(slot)].entry.path.clone());
         }
     }
     // The widest come first, so that every tensor is aligned.

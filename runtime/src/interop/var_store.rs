@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use tch::nn::VarStore;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::checkpoint::overflowing;
+use crate::error::{Error, ErrorKind, Result, printable};
 use crate::inventory::inventory;
 use crate::sys::inspect::inspect;
-use crate::{Device, Parameters, ToDevice, dtype, no_grad};
+use crate::{Device, Parameters, ToDevice, dtype, no_grad, tree};
 
 /// PyTorch's batch norm counts its batches under this name, and tch's does not count them.
 const BATCH_COUNT: &str = "num_batches_tracked";
@@ -69,9 +70,18 @@ fn pair<M: Parameters + ?Sized>(model: &M, store: &VarStore) -> Result<Vec<Pair>
     let message = format!(
         "the model and the `VarStore` do not fit:\n  {}\n\
          `#[typetorch(rename = \"..\")]` gives a field the store's name",
-        problems.join("\n  ")
+        problems.iter().map(|problem| printable(problem)).collect::<Vec<_>>().join("\n  ")
     );
     Err(Error::new(ErrorKind::Checkpoint, message))
+}
+
+/// Fails if a finite element of `from` would be infinite in `to`.
+fn check_range(from: &tch::Tensor, to: &tch::Tensor, path: &str) -> Result<()> {
+    let kind = to.f_kind()?;
+    let Some(value) = overflowing(from, kind)? else { return Ok(()) };
+    let message =
+        format!("its value {value:?} would overflow {}: use a wider dtype", dtype::name(kind));
+    Err(Error::new(ErrorKind::DType, message).at(path))
 }
 
 /// Overwrites the parameters and buffers of `model` with the variables of the same names.
@@ -80,8 +90,10 @@ fn pair<M: Parameters + ?Sized>(model: &M, store: &VarStore) -> Result<Vec<Pair>
 /// one error lists every difference and nothing is written. A tie needs only one of its names, and
 /// a batch norm's `num_batches_tracked`, which tch lacks, needs none.
 pub fn copy_from_var_store<M: Parameters + ?Sized>(model: &mut M, store: &VarStore) -> Result<()> {
+    tree::require_writable(model)?;
     let pairs = pair(model, store)?;
-    for (_, variables) in &pairs {
+    for (tensor, variables) in &pairs {
+        variables.iter().try_for_each(|(path, variable)| check_range(variable, tensor, path))?;
         for pair in variables.windows(2) {
             let [(first, a), (second, b)] = pair else { continue };
             if !a.f_allclose(
@@ -93,7 +105,7 @@ pub fn copy_from_var_store<M: Parameters + ?Sized>(model: &mut M, store: &VarSto
                 let message = format!(
                     "`{first}` and `{second}` are tied in the model, but differ in the store"
                 );
-                return Err(Error::new(ErrorKind::Tie, message));
+                return Err(Error::new(ErrorKind::Tie, printable(&message)));
             }
         }
     }
@@ -110,7 +122,11 @@ pub fn copy_from_var_store<M: Parameters + ?Sized>(model: &mut M, store: &VarSto
 /// Overwrites the variables of `store` with the model's tensors, by the rules of
 /// [`copy_from_var_store`].
 pub fn copy_to_var_store<M: Parameters + ?Sized>(model: &M, store: &mut VarStore) -> Result<()> {
-    for (tensor, variables) in pair(model, store)? {
+    let pairs = pair(model, store)?;
+    for (tensor, variables) in &pairs {
+        variables.iter().try_for_each(|(path, variable)| check_range(tensor, variable, path))?;
+    }
+    for (tensor, variables) in pairs {
         for (path, mut variable) in variables {
             no_grad(|| variable.f_copy_(&tensor)).map_err(|error| Error::from(error).at(path))?;
         }

@@ -25,6 +25,6 @@ impl Dropout {
     /// Draws a new mask and applies it.
     #[track_caller]
     pub fn forward<S: Shape, T: Float, D: Device>(&self, x: &Tensor<S, T, D>) -> Tensor<S, T, D> {
-        x.dropout(self.p, self.mode == Mode::Train)
+        x.dropout(self.p, self.mode.is_training())
     }
 }

@@ -103,8 +103,7 @@ impl<C: Dim, D: Device, T: Float> BatchNorm2dOf<C, D, T> {
         &self,
         x: &Tensor<(B, C, H, W), T, D>,
     ) -> Tensor<(B, C, H, W), T, D> {
-        let update =
-            (self.mode == Mode::Train).then_some((self.momentum, &self.num_batches_tracked));
+        let update = self.mode.is_training().then_some((self.momentum, &self.num_batches_tracked));
         let running = [&self.running_mean, &self.running_var];
         x.batch_norm([&self.weight, &self.bias], running, update, self.eps)
     }

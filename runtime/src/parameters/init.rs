@@ -1,12 +1,9 @@
 //! Random initial values, which `Checkpoint::build` does not pay for.
 
-use tch::TchError;
-
+use crate::deferred::{self, Distribution};
 use crate::device::Device;
 use crate::dtype::{self, Float};
-use crate::error::Result;
 use crate::parameter::Parameter;
-use crate::placeholder;
 use crate::shape::length::saturate;
 use crate::shape::{Shape, StaticShape};
 use crate::sys::backend;
@@ -29,7 +26,7 @@ impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
     /// If the sizes are not this shape's, the device is missing or memory runs out.
     #[track_caller]
     pub fn uniform_sized(sizes: impl AsRef<[usize]>, bound: f64, device: D) -> Self {
-        Self::random(sizes.as_ref(), device, |empty| empty.f_uniform_(-bound, bound))
+        Self::random(sizes.as_ref(), device, Distribution::Uniform { low: -bound, high: bound })
     }
 
     /// Normal samples around 0, as PyTorch's `init.normal_` draws them.
@@ -47,21 +44,17 @@ impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
     /// If the sizes are not this shape's, the device is missing or memory runs out.
     #[track_caller]
     pub fn normal_sized(sizes: impl AsRef<[usize]>, std: f64, device: D) -> Self {
-        Self::random(sizes.as_ref(), device, |empty| empty.f_normal_(0.0, std))
+        Self::random(sizes.as_ref(), device, Distribution::Normal { std })
     }
 
     #[track_caller]
-    fn random(
-        sizes: &[usize],
-        device: D,
-        fill: impl FnOnce(&mut tch::Tensor) -> Result<tch::Tensor, TchError>,
-    ) -> Self {
+    fn random(sizes: &[usize], device: D, distribution: Distribution) -> Self {
         let sizes: Dims = sizes.iter().copied().map(saturate).collect();
         let make = || {
             backend::require(device.to_any())?;
             let options = (dtype::kind_of::<T>(), device.to_any().into());
-            let draw = || fill(&mut tch::Tensor::f_empty(&sizes[..], options)?);
-            let leaf = placeholder::random(&sizes, options, draw)?.f_set_requires_grad(true)?;
+            let leaf =
+                deferred::random(distribution, &sizes, options)?.f_set_requires_grad(true)?;
             Tensor::from_tch_on(leaf, device)
         };
         match make() {

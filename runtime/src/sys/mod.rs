@@ -18,7 +18,7 @@ pub(crate) mod mapping;
 pub(crate) mod number;
 #[cfg(all(libtorch_cuda, target_os = "linux"))]
 mod nvrtc;
-pub(crate) mod pages;
+pub(crate) mod observer;
 pub(crate) mod sizes;
 pub(crate) mod storages;
 pub(crate) mod stream;

@@ -6,6 +6,7 @@ use std::fmt;
 use tch::TchError;
 
 use super::{Handle, Tensor};
+use crate::deferred;
 use crate::device::{AnyDevice, Device};
 use crate::dtype::{self, DType};
 use crate::error::{Error, ErrorKind, Result};
@@ -18,6 +19,7 @@ pub(super) type Raw = Result<tch::Tensor, TchError>;
 /// Runs the operation `name` if its `inputs` are on one device. An error describes them.
 #[inline]
 pub(super) fn run<R>(name: &str, inputs: &[&Handle], op: impl FnOnce() -> Result<R>) -> Result<R> {
+    inputs.iter().for_each(|input| deferred::before_operation(&input.tch));
     let result = match inputs.windows(2).find(|pair| pair[0].device != pair[1].device) {
         None => op(),
         Some(pair) => Err(different_devices(pair[0].device, pair[1].device)),
@@ -61,7 +63,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         name: &str,
         op: impl FnOnce(&tch::Tensor) -> Result<tch::Tensor, E>,
     ) -> Tensor<R, U, D> {
-        apply(name, &[&self.handle], || op(self.as_tch()).map_err(Into::into)).or_panic()
+        apply(name, &[&self.handle], || op(&self.handle.tch).map_err(Into::into)).or_panic()
     }
 }
 

@@ -6,6 +6,7 @@ use tch::Kind;
 
 use super::Tensor;
 use super::call::{OrPanic, expect_shape};
+use crate::deferred::{self, Distribution};
 use crate::device::Device;
 use crate::dtype::{self, DType, Float, Number, Numeric};
 use crate::error::{Error, Result};
@@ -111,10 +112,10 @@ constructors! {
         |sizes, options| number::full(sizes, value.into(), options),
         |x| number::full_like(x, value.into());
     rand, rand_sized, try_rand, rand_like(): Float, "uniform samples from 0 up to 1",
-        |sizes, options| crate::placeholder::random(sizes, options, || tch::Tensor::f_rand(sizes, options)),
+        |sizes, options| deferred::random(Distribution::Uniform { low: 0.0, high: 1.0 }, sizes, options),
         |x| x.f_rand_like();
     randn, randn_sized, try_randn, randn_like(): Float, "standard normal samples",
-        |sizes, options| crate::placeholder::random(sizes, options, || tch::Tensor::f_randn(sizes, options)),
+        |sizes, options| deferred::random(Distribution::Normal { std: 1.0 }, sizes, options),
         |x| x.f_randn_like();
     randint, randint_sized, try_randint, randint_like(range: Range<i64>): DType,
         "uniform samples from `range`",

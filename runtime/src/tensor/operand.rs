@@ -2,6 +2,7 @@
 
 use super::call::{Raw, apply, broadcast_error};
 use super::{Handle, Tensor};
+use crate::deferred;
 use crate::device::Device;
 use crate::device::same::SameDevice;
 use crate::dtype::promote::Promote;
@@ -99,7 +100,8 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
             Value::Tensor(right, ranked) => (right, ranked),
             Value::Number(number) => {
                 return elementwise(name, &[left, third][..1 + extra], || {
-                    with_number(&left.tch, number)
+                    let put_off = deferred::arithmetic(name, &left.tch, number);
+                    put_off.map_or_else(|| with_number(&left.tch, number), Ok)
                 });
             }
         };

@@ -1,6 +1,7 @@
 //! Seeds, and each device's random generator.
 
 use super::Tensor;
+use crate::deferred;
 use crate::device::{AnyDevice, Cpu, Device};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::Dyn;
@@ -8,6 +9,7 @@ use crate::sys::{backend, generator};
 
 /// Seeds libtorch's generators on every device. The samples are PyTorch's for the same seed.
 pub fn manual_seed(seed: u64) {
+    deferred::catch_up();
     tch::manual_seed(seed.cast_signed());
 }
 
@@ -36,6 +38,7 @@ impl Generator {
 
     /// Starts this generator from `seed`, and leaves other devices' as they are.
     pub fn manual_seed(self, seed: u64) -> Result<()> {
+        deferred::catch_up();
         generator::set_seed(self.0, seed)
     }
 
@@ -46,11 +49,13 @@ impl Generator {
 
     /// Where it is now, in the bytes of PyTorch's `get_rng_state`.
     pub fn state(self) -> Result<Tensor<(Dyn,), u8, Cpu>> {
+        deferred::catch_up();
         Tensor::from_tch(generator::state(self.0)?)
     }
 
     /// Goes back to a [`state`](Self::state). That of another kind of device is an error.
     pub fn set_state(self, state: &Tensor<(Dyn,), u8, Cpu>) -> Result<()> {
+        deferred::catch_up();
         generator::set_state(self.0, &state.as_tch().f_contiguous()?).map_err(|error| {
             let message = format!("this is no state of the generator of {}: {error}", self.0);
             Error::new(ErrorKind::Invalid, message)

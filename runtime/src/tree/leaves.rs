@@ -4,11 +4,13 @@ use super::{
     Change, Context, LeafMut, LeafRef, Node, NodeMut, Path, Retag, Role, Spec, Visit, VisitMut,
     Walk,
 };
+use crate::deferred;
 use crate::device::{Device, Placement};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::parameter::Parameter;
 use crate::shape::Shape;
+use crate::sys::autograd;
 use crate::tensor::{Handle, Tensor};
 
 impl Spec {
@@ -21,6 +23,7 @@ impl Spec {
 }
 
 fn retag_leaf(leaf: LeafRef<'_>, spec: &Spec, at: &Path<'_>, cx: Context<'_>) -> Result<Handle> {
+    deferred::before_use(leaf.tch);
     let retag = || {
         let tch = cx.request.cut.apply(leaf, spec, at)?;
         Ok(Handle { tch, device: cx.order(leaf, spec)? })
@@ -88,14 +91,39 @@ impl Retag<Self> for tch::Tensor {
 }
 
 /// Whether a layer is training or evaluating. A field of this type follows its model's switch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+///
+/// Ask it with [`is_training`](Self::is_training), or with `== Mode::Train`.
+#[derive(Clone, Copy, Debug, Default)]
 pub enum Mode {
     /// Dropout is on, and batch statistics are used and updated.
     #[default]
     Train,
     /// Dropout is off, and running statistics are used.
     Eval,
+    /// Equal to `Eval` under [`no_grad`](crate::no_grad), and to `Train` otherwise. A model from
+    /// [`Checkpoint::build`](crate::Checkpoint::build) has it until `train()` or `eval()` is called.
+    Auto,
 }
+
+impl Mode {
+    /// Whether a forward pass on this thread, now, is one of training.
+    pub fn is_training(self) -> bool {
+        match self {
+            Self::Train => true,
+            Self::Eval => false,
+            Self::Auto => autograd::is_recording(),
+        }
+    }
+}
+
+/// Two modes are equal if a layer would now do the same in both.
+impl PartialEq for Mode {
+    fn eq(&self, other: &Self) -> bool {
+        self.is_training() == other.is_training()
+    }
+}
+
+impl Eq for Mode {}
 
 impl<M> Walk<M> for Mode {
     fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::{collections, marker::PhantomData, sync::atomic};
 
-use super::{Context, Path, Retag, Visit, VisitMut, Walk};
+use super::{Context, Moves, Path, Retag, Visit, VisitMut, Walk};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
@@ -91,9 +91,21 @@ macro_rules! cloned {
 for_plain_types!(cloned);
 cloned!([] Box<str>;);
 
-// References are fields and no more. As `ToDevice` types of their own they would blur the error for
-// a method called on `&Model` where `Model` lacks the derive.
-no_nodes!(['r, P: Inert + ?Sized,] &'r P;);
+// For a move, references to plain data are fields and no more. As `ToDevice` types of their own they
+// would blur the error for a method called on `&Model` where `Model` lacks the derive.
+impl<P: Inert + ?Sized> Walk<Moves> for &P {
+    fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn walk_mut<'a>(&'a mut self, _: &Path<'_>, _: &mut VisitMut<'a, '_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_inert() -> bool {
+        true
+    }
+}
 cloned!(['r, P: Inert + ?Sized,] &'r P;);
 
 macro_rules! atomics {

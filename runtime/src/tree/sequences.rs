@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Change, Context, Names, Path, Retag, Visit, VisitMut, Walk};
+use super::{Change, Context, Path, Retag, Visit, VisitMut, Walk};
 use crate::error::Result;
 
 macro_rules! walk_items {
@@ -109,17 +109,6 @@ impl<A, B: Retag<A>> Retag<Option<A>> for Option<B> {
 }
 
 impl<M, T: Walk<M> + ?Sized> Walk<M> for Box<T> {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        T::walk(self, at, visit)
-    }
-
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
-        T::walk_mut(self, at, visit)
-    }
-}
-
-/// Lets `(&mut model, &mut optimizer)` be saved and loaded as one value.
-impl<T: Walk<Names> + ?Sized> Walk<Names> for &mut T {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
         T::walk(self, at, visit)
     }

@@ -1,11 +1,13 @@
 //! Building a model for loading.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::panic;
 use std::path::Path;
 
-use typetorch::nn;
+use typetorch::optim::AdamW;
 use typetorch::prelude::*;
+use typetorch::{Generator, nn};
+use typetorch_tests::process::{self, alone};
 use typetorch_tests::{commands::succeed, devices_but_mps};
 
 use crate::support::*;
@@ -20,14 +22,26 @@ fn is_random(tensor: &tch::Tensor) -> bool {
     tensor.std(true).double_value(&[]) > 0.5
 }
 
-/// The model, and how often `construct` ran.
-fn build<M: Parameters>(checkpoint: Checkpoint, construct: impl Fn() -> M) -> (M, usize) {
-    let runs = Cell::new(0);
-    let counted = || {
-        runs.set(runs.get() + 1);
-        construct()
-    };
-    (checkpoint.build(counted).unwrap(), runs.get())
+/// Checks that, from one seed, a build gives what `construct` and then a load give. `observe` reads
+/// what is not among the model's tensors.
+#[track_caller]
+fn builds_as_it_loads<M: Parameters>(construct: impl Fn() -> M, observe: impl Fn(&M) -> Vec<f64>) {
+    let folder = Folder::new();
+    let path = folder.save(&construct());
+    manual_seed(7);
+    let mut loaded = construct();
+    loaded.load(&path).unwrap();
+    manual_seed(7);
+    let built = open(&path).build(&construct).unwrap();
+    assert!(state(&built) == state(&loaded) && observe(&built) == observe(&loaded));
+}
+
+/// Whether `body` leaves the generator where it was.
+fn draws_nothing<R>(body: impl FnOnce() -> R) -> bool {
+    let state = || Generator::of(Cpu).unwrap().state().unwrap().to_vec();
+    let before = state();
+    drop(body());
+    state() == before
 }
 
 fn open(path: &Path) -> Checkpoint<'static> {
@@ -46,62 +60,124 @@ fn a_built_model_equals_a_loaded_one_on_every_device() {
     let (folder, source) = (Folder::new(), net());
     let path = folder.save(&source);
     for device in devices_but_mps() {
-        let (model, runs) = build(open(&path), || Net::<f64>::new(device));
-        assert_eq!((state(&model), runs, model.trainable_count()), (state(&source), 1, 18));
-        let (moved, runs) = build(open(&path), || net().to_device(device).unwrap());
-        assert_eq!((state(&moved), runs), (state(&source), 1));
+        let model = open(&path).build(|| Net::<f64>::new(device)).unwrap();
+        assert_eq!((state(&model), model.trainable_count()), (state(&source), 18));
+        let moved = open(&path).build(|| net().to_device(device).unwrap()).unwrap();
+        assert_eq!(state(&moved), state(&source));
     }
 }
 
 #[test]
-fn building_draws_no_random_number() {
-    let Some(path) = child_path() else {
+fn an_ordinary_constructor_draws_no_random_number() {
+    alone(|| {
+        let new = || {
+            let mut layer = nn::Linear::<4, 3, Cpu>::new(Cpu);
+            layer.freeze("bias").unwrap();
+            layer.eval();
+            let scaled: Weight =
+                Parameter::new((Tensor::<S1<4096>, f32, _>::rand(Cpu) - 0.5) * 0.02);
+            let (optimizer, norm) =
+                (AdamW::new(&layer, 0.1).unwrap(), nn::LayerNorm::<3, Cpu>::new(Cpu));
+            let table = WithTable { weight: weight(), table: Tensor::arange(Cpu) };
+            (scaled.tied(), scaled, layer, optimizer, norm, table)
+        };
+        let (folder, source) = (Folder::new(), new());
+        let path = folder.save(&source);
+        assert!(draws_nothing(|| assert!(
+            state(&open(&path).build(new).unwrap()) == state(&source)
+        )));
+        assert!(draws_nothing(|| open(&path).build(weight).unwrap_err()));
+    });
+}
+
+#[test]
+fn a_weight_that_the_file_does_not_cover_is_the_constructors_own() {
+    alone(|| {
         let folder = Folder::new();
-        let path = folder.save(&(weight(), nn::Linear::<4, 3, Cpu>::new(Cpu)));
-        return says(succeed(&mut child(&path, "")), "1 passed");
-    };
-    manual_seed(1);
-    let expected = values(weight().as_tch());
-    manual_seed(1);
-    drop(build(open(&path), || (weight(), nn::Linear::<4, 3, Cpu>::new(Cpu))));
-    assert!(values(weight().as_tch()) == expected);
+        let path = folder.save(&[weight()]);
+        let new = || [weight(), Parameter::new(Tensor::<S1<4096>, f32, _>::randn(Cpu) * 2.0 + 1)];
+        manual_seed(3);
+        let expected = new();
+        manual_seed(3);
+        let model = open(&path).keep("1").build(new).unwrap();
+        assert!(is_random(model[1].as_tch()) && model[1].equal(&expected[1]));
+        says(open(&path).build(new).unwrap_err(), "missing from the file");
+    });
 }
 
 #[test]
-fn a_weight_that_the_file_does_not_cover_is_really_random() {
-    let folder = Folder::new();
-    let path = folder.save(&[weight()]);
-    let (model, _) = build(open(&path).keep("1"), || [weight(), weight()]);
-    assert!(is_random(model[1].as_tch()));
-    says(open(&path).build(|| [weight(), weight()]).unwrap_err(), "missing from the file");
-}
-
-#[test]
-fn what_is_computed_from_a_random_weight_and_not_loaded_is_really_random() {
-    let folder = Folder::new();
-    let path = folder.save(&WithTable { weight: weight(), table: Tensor::zeros(Cpu) });
-    let tables: [fn(&Weight) -> _; 4] = [
+fn a_table_that_is_not_loaded_is_the_constructors_own() {
+    let tables: [fn(&Weight) -> Tensor<S1<4096>, f32, Cpu>; 10] = [
         |own| own.detach() * 2.0,
         |own| own.to_device(Cpu).unwrap().detach(),
+        |own| own.detach().reshape(to![64, 64]).t().reshape(to![4096]),
+        |own| Tensor::from_tch(tch::Tensor::cat(&[own.as_tch().detach()], 0)).unwrap(),
+        |own| own.detach().rand_like(),
         |_| weight().detach(),
-        |_| weight().detach() * 2.0,
+        |_| Tensor::randint(0..9, Cpu),
+        |_| Tensor::from_tch(tch::Tensor::randn([4096], tch::kind::FLOAT_CPU)).unwrap(),
+        |_| (manual_seed(7), weight().detach()).1,
+        |_| (tch::manual_seed(8), weight().detach()).1,
     ];
-    for table in tables {
-        let (model, runs) = build(open(&path), || {
-            let weight = weight();
-            WithTable { table: table(&weight), weight }
-        });
-        assert!(is_random(model.table.as_tch()) && runs == 2);
-    }
+    alone(|| {
+        for table in tables {
+            let new = || {
+                let weight = weight();
+                WithTable { table: table(&weight), weight }
+            };
+            builds_as_it_loads(new, |model| model.table.cast::<f64>().to_vec());
+        }
+    });
+}
+
+#[test]
+fn a_constructor_reads_the_real_values_of_its_random_weights() {
+    type Square = Parameter<S2<4, 4>, f32, Cpu>;
+    let numbers: [fn(&Square) -> f64; 5] = [
+        |own| own.as_tch().inverse().double_value(&[0, 0]),
+        |own| 1.0 / f64::from(own.abs().max().item()),
+        |own| own.to_vec()[3].into(),
+        |own| {
+            let tied = own.tied();
+            std::thread::spawn(move || tied.sum().item()).join().unwrap().into()
+        },
+        |own| {
+            let (folder, mut copy) = (Folder::new(), [Square::new(Tensor::zeros(Cpu))]);
+            copy.load(folder.save(&[own])).unwrap();
+            copy[0].sum().item().into()
+        },
+    ];
+    alone(|| {
+        for number in numbers {
+            let new = || {
+                let weight = Square::normal(1.0, Cpu);
+                (number(&weight), weight)
+            };
+            builds_as_it_loads(new, |model| vec![model.0]);
+        }
+    });
+}
+
+#[test]
+fn a_weight_that_outlives_a_failed_build_is_really_random() {
+    let (folder, kept) = (Folder::new(), RefCell::new(None));
+    let new = || [kept.borrow_mut().insert(weight()).tied()];
+    says(open(&folder.save(&net())).build(new).unwrap_err(), "does not fit");
+    assert!(is_random(kept.take().unwrap().as_tch()));
 }
 
 #[test]
 #[cfg(target_os = "linux")]
-fn a_transient_table_that_owes_nothing_to_chance_costs_no_second_run() {
-    let (folder, new) =
-        (Folder::new(), || WithTable { weight: weight(), table: Tensor::arange(Cpu) });
-    let (model, runs) = build(open(&folder.save(&new())), new);
-    assert_eq!((runs, values(model.table.as_tch())[5]), (1, 5.0));
+fn small_models_take_about_their_own_size() {
+    alone(|| {
+        let (folder, new) = (Folder::new(), || nn::Linear::<4, 4, Cpu>::new(Cpu));
+        let path = folder.save(&new());
+        let build = |_| open(&path).build(new).unwrap();
+        let (_warm, before) = (build(0), process::status_mib("VmRSS"));
+        let models: Vec<_> = (0..500).map(build).collect();
+        let grown = process::status_mib("VmRSS") - before;
+        assert!(grown <= 3, "{grown} MiB for {} layers", models.len());
+    });
 }
 
 #[test]
@@ -113,7 +189,7 @@ fn a_weight_that_the_walk_cannot_see_is_really_random() {
         unseen: std::rc::Rc<Weight>,
     }
     let (folder, new) = (Folder::new(), || Hidden { seen: weight(), unseen: weight().into() });
-    assert!(is_random(build(open(&folder.save(&new())), new).0.unseen.as_tch()));
+    assert!(is_random(open(&folder.save(&new())).build(new).unwrap().unseen.as_tch()));
 }
 
 #[test]
@@ -137,7 +213,7 @@ fn a_load_takes_the_models_size_in_memory_and_a_save_next_to_nothing() {
             .map(|_| tch::Tensor::ones([3000, 3000], (tch::Kind::BFloat16, tch::Device::Cpu)));
         return says(succeed(&mut child(&folder.save(&wide), "")), "1 passed");
     };
-    let peak = || typetorch_tests::process::status_mib("VmHWM") as usize;
+    let peak = || process::status_mib("VmHWM") as usize;
     let before = peak();
     let model = open(&path).build(new).unwrap();
     model.save(&path).unwrap();

@@ -147,3 +147,26 @@ fn one_tensor_is_read_without_a_model() {
     says(refusal("2"), "i64 in the file");
     says(refusal("3"), "no such key");
 }
+
+#[test]
+fn control_characters_in_a_key_are_escaped_in_every_message() {
+    let (folder, key) = (Folder::new(), "a\u{1b}[2J\nb");
+    let mut model = named(&[(key, &[1.0])]);
+    let path = folder.save(&model);
+    let suggestion = open(&path).keep("ab").load(&mut model).unwrap_err();
+    let sparse = Named::from([(key.into(), model[key].to_sparse_sparse_dim(1))]);
+    let at_path = sparse.save(&path).unwrap_err();
+    assert_eq!(at_path.path(), Some(key));
+    for error in [suggestion, at_path] {
+        says(&error, r"a\u{1b}[2J\nb");
+        assert!(!error.to_string().contains(char::is_control));
+    }
+}
+
+#[test]
+fn one_tensor_is_not_read_by_a_key_that_the_options_give_to_another() {
+    let folder = Folder::new();
+    let path = folder.save(&named(&[("ema.weight", &[1.0]), ("weight", &[2.0])]));
+    let read = open(&path).strip_prefix("ema").tensor::<S1<1>, f32, _>("weight", Cpu);
+    says(read.unwrap_err(), "the file's `ema.weight`");
+}

@@ -1,10 +1,13 @@
 //! Saving and loading.
 
 mod building;
+mod converting;
 mod damaged;
 mod fixture;
 mod keys;
+mod modes;
 mod peers;
+mod references;
 mod round_trip;
 mod saving;
 mod shards;

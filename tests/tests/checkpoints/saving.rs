@@ -149,3 +149,25 @@ fn a_bare_name_and_the_longest_name_work() {
     succeed(child(folder.path(), "").current_dir(folder.path()));
     assert_eq!(folder.names(), names);
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_save_with_no_address_space_left_is_an_error() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    use typetorch_tests::process::{alone, status_kib};
+
+    alone(|| {
+        let (folder, model) = (Folder::new(), net());
+        let (path, unlimited) = (folder.join("model.safetensors"), getrlimit(Resource::As));
+        let mut saved = Vec::with_capacity(64);
+        for spare in (0..64).map(|quarters| quarters << 18) {
+            let current = Some(status_kib("VmSize") as u64 * 1024 + spare);
+            setrlimit(Resource::As, Rlimit { current, ..unlimited }).unwrap();
+            saved.push(model.save(&path).map_err(|error| error.kind()));
+            setrlimit(Resource::As, unlimited).unwrap();
+        }
+        saved.dedup();
+        assert_eq!(saved, [Err(typetorch::ErrorKind::OutOfMemory), Ok(())]);
+        assert_eq!(folder.names(), ["model.safetensors"]);
+    });
+}

@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 
 use serde_json::{Value, json};
 use typetorch::prelude::*;
+use typetorch_tests::commands::succeed;
 
 use crate::support::*;
 
@@ -100,4 +101,48 @@ fn a_folder_must_say_which_checkpoint_it_means() {
     says(refusal(&mut model(), folder.path()), "name the one to load");
     folder.save(&full);
     loads(folder.path());
+}
+
+#[test]
+fn a_whole_file_loads_beside_an_index_whose_shards_are_gone() {
+    let folder = with_b_in("2.safetensors");
+    folder.save(&named(&[("a", &[1.0]), ("b", &[2.0]), ("c", &[3.0])]));
+    says(refusal(&mut model(), folder.path()), "name the one to load");
+    for shard in ["1.safetensors", "2.safetensors"] {
+        fs::remove_file(folder.join(shard)).unwrap();
+        loads(folder.path());
+    }
+}
+
+/// A checkpoint of `count` shards, each with its own number under that key.
+fn numbered(count: u16) -> Folder {
+    let (folder, mut index) = (Folder::new(), serde_json::Map::new());
+    for number in 0..count {
+        let (key, data) = (number.to_string(), f32::from(number).to_le_bytes());
+        folder.write(&key, file(json!({&key: entry("F32", &[], 0, 4)}), &data));
+        index.insert(key.clone(), key.into());
+    }
+    folder.write(INDEX, json!({"weight_map": index}).to_string());
+    folder
+}
+
+#[test]
+fn more_shards_load_than_a_process_may_have_open() {
+    let Some(path) = child_path() else {
+        let folder = numbered(1500);
+        return says(succeed(&mut child(folder.path(), "ulimit -n 256;")), "1 passed");
+    };
+    let all = tch::Tensor::zeros([1500], tch::kind::FLOAT_CPU);
+    all.unbind(0).load(path).unwrap();
+    assert!(all.equal(&tch::Tensor::arange(1500, tch::kind::FLOAT_CPU)));
+}
+
+#[test]
+fn a_shard_that_is_replaced_after_the_open_is_never_mixed_in() {
+    let (folder, mut model) = (numbered(99), [0; 99].map(|_| tch::Tensor::from(-1_f32)));
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    fs::copy(folder.join("98"), folder.join("new")).unwrap();
+    fs::rename(folder.join("new"), folder.join("98")).unwrap();
+    says(checkpoint.load(&mut model).unwrap_err(), "was replaced");
+    assert!(model.iter().all(|tensor| values(tensor) == [-1.0]));
 }

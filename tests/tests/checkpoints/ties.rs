@@ -104,3 +104,23 @@ fn an_expanded_buffer_loads_only_values_that_repeat() {
     model.load(folder.save(&[tch::Tensor::from(3.0_f32).expand([2], false)])).unwrap();
     assert_eq!(values(&model[0]), [3.0; 2]);
 }
+
+#[test]
+fn a_tie_named_format_survives_beside_the_format() {
+    let (folder, mut tied) = (Folder::new(), named(&[("a", &[4.0])]));
+    tied.insert("format".into(), tied["a"].shallow_clone());
+    let path = folder.save(&tied);
+    says(String::from_utf8_lossy(&std::fs::read(&path).unwrap()), r#""format":"pt""#);
+    let mut apart = named(&[("a", &[0.0]), ("format", &[0.0])]);
+    apart.load(&path).unwrap();
+    assert_eq!(state(&apart).into_values().collect::<Vec<_>>(), [[4.0], [4.0]]);
+
+    // Version 0.1.0 wrote such a tie over the format.
+    let header =
+        serde_json::json!({"__metadata__": {"format": "a"}, "a": entry("F32", &[1], 0, 4)});
+    apart.load(folder.write("old", file(header, &5_f32.to_le_bytes()))).unwrap();
+    assert_eq!(values(&apart["format"]), [5.0]);
+
+    let path = folder.save(&named(&[("pt", &[1.0])]));
+    says(refusal(&mut named(&[("pt", &[0.0]), ("format", &[0.0])]), path), "missing from the file");
+}

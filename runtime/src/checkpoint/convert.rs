@@ -1,0 +1,136 @@
+//! Which of a file's dtypes load into which of a model's, and whether the values survive that.
+
+use safetensors::tensor::Dtype;
+use tch::Kind;
+
+use super::header::kind_of;
+use crate::dtype::{self, bf16, f16};
+use crate::error::Result;
+use crate::sys::inspect::inspect;
+
+/// How a file's elements become a model's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Conversion {
+    /// They have this dtype, and are copied, or cast from one float to another.
+    Cast(Kind),
+    /// They go through [`to_integers`].
+    Integer,
+}
+
+impl Conversion {
+    /// `None` if a file's `from` does not load into `to`. `scalar` says that the tensor has no axes.
+    pub fn between(from: Dtype, to: Kind, scalar: bool) -> Option<Self> {
+        use Kind::{Float8e4m3fn, Float8e4m3fnuz, Float8e5m2, Float8e5m2fnuz};
+        let kind = kind_of(from);
+        let float = kind.is_some_and(|kind| {
+            dtype::is_float(kind)
+                || matches!(kind, Float8e4m3fn | Float8e4m3fnuz | Float8e5m2 | Float8e5m2fnuz)
+        });
+        if kind == Some(to) || float && dtype::is_float(to) {
+            return kind.map(Self::Cast);
+        }
+        // A script that casts a whole state dict makes a float of a counter too.
+        let integer = unsigned_as_signed(from).or(kind).and_then(bounds).is_some();
+        (bounds(to).is_some() && (integer || float && scalar)).then_some(Self::Integer)
+    }
+}
+
+/// For an unsigned dtype that tch lacks, the signed one of its width.
+fn unsigned_as_signed(dtype: Dtype) -> Option<Kind> {
+    match dtype {
+        Dtype::U16 => Some(Kind::Int16),
+        Dtype::U32 => Some(Kind::Int),
+        Dtype::U64 => Some(Kind::Int64),
+        _ => None,
+    }
+}
+
+/// A dtype of tch's in which the bytes of a file's elements can be read.
+pub(super) fn carrier(dtype: Dtype) -> Option<Kind> {
+    kind_of(dtype).or(unsigned_as_signed(dtype))
+}
+
+/// The dtype for a file's elements where no type asks for one.
+pub(super) fn natural(dtype: Dtype) -> Option<Kind> {
+    kind_of(dtype).or(unsigned_as_signed(dtype).map(|_| Kind::Int64))
+}
+
+/// A file's dtype, for messages.
+pub(super) fn name(dtype: Dtype) -> String {
+    kind_of(dtype).map_or_else(|| dtype.to_string(), dtype::name)
+}
+
+/// The least and the greatest value of an integer dtype.
+fn bounds(kind: Kind) -> Option<(i64, i64)> {
+    Some(match kind {
+        Kind::Uint8 => (0, u8::MAX.into()),
+        Kind::Int8 => (i8::MIN.into(), i8::MAX.into()),
+        Kind::Int16 => (i16::MIN.into(), i16::MAX.into()),
+        Kind::Int => (i32::MIN.into(), i32::MAX.into()),
+        Kind::Int64 => (i64::MIN, i64::MAX),
+        _ => return None,
+    })
+}
+
+/// Converts a vector of a file's `from` elements, read as their [`carrier`], to the integer dtype
+/// `to`. The inner error is a value that `to` does not hold.
+pub(super) fn to_integers(
+    elements: &tch::Tensor,
+    from: Dtype,
+    to: Kind,
+) -> Result<Result<tch::Tensor, String>> {
+    let wide = if elements.f_is_floating_point()? {
+        let values = Vec::<f64>::try_from(elements)?;
+        let whole = |value: f64| value.fract() == 0.0 && value.abs() < -(i64::MIN as f64);
+        if let Some(value) = values.iter().find(|&&value| !whole(value)) {
+            return Ok(Err(format!("{value:?}")));
+        }
+        tch::Tensor::f_from_slice(&values)?.f_to_kind(Kind::Int64)?
+    } else if matches!(from, Dtype::U16 | Dtype::U32) {
+        let mask = tch::Tensor::f_from_slice(&[(1_i64 << from.bitsize()) - 1])?;
+        elements.f_to_kind(Kind::Int64)?.f_bitwise_and_tensor(&mask)?
+    } else {
+        elements.f_to_kind(Kind::Int64)?
+    };
+    let (least, greatest) = bounds(to).unwrap_or_default();
+    for end in <[_; 2]>::from(wide.f_aminmax(None, false)?) {
+        match end.f_int64_value(&[])? {
+            end @ ..0 if from == Dtype::U64 => return Ok(Err(end.cast_unsigned().to_string())),
+            end if end < least || end > greatest => return Ok(Err(end.to_string())),
+            _ => {}
+        }
+    }
+    Ok(Ok(wide.f_to_kind(to)?))
+}
+
+/// The greatest finite value of one of the four float dtypes.
+fn greatest(kind: Kind) -> Option<f64> {
+    Some(match kind {
+        Kind::Half => f16::MAX.into(),
+        Kind::BFloat16 => bf16::MAX.into(),
+        Kind::Float => f32::MAX.into(),
+        Kind::Double => f64::MAX,
+        _ => return None,
+    })
+}
+
+/// Whether some finite value of `from` is infinite in `to`.
+pub(super) fn may_overflow(from: Kind, to: Kind) -> bool {
+    greatest(from).zip(greatest(to)).is_some_and(|(from, to)| from > to)
+}
+
+/// A finite element of `values` that a cast to `to` would make infinite.
+pub(crate) fn overflowing(values: &tch::Tensor, to: Kind) -> Result<Option<f64>> {
+    let facts = inspect(values)?;
+    let limit = greatest(to).filter(|_| facts.elements > 0);
+    let (Some(limit), true) = (limit, may_overflow(facts.kind()?, to)) else { return Ok(None) };
+    let values = values.f_detach()?;
+    let (least, most) = values.f_aminmax(None, false)?;
+    if -limit <= least.f_double_value(&[])? && most.f_double_value(&[])? <= limit {
+        return Ok(None);
+    }
+    // The ends may be infinite or NaN already, and a value just past the limit is rounded to it.
+    let lost = values.f_isfinite()?.f_logical_and(&values.f_to_kind(to)?.f_isinf()?)?;
+    let lost = values.f_masked_select(&lost)?;
+    Ok((lost.numel() > 0).then(|| lost.f_double_value(&[0])).transpose()?)
+}

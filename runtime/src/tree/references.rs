@@ -1,0 +1,60 @@
+//! References, through which a value is named and saved as it is itself.
+
+use super::{Names, Path, Visit, VisitMut, Walk};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Lets `(&mut model, &mut optimizer)` be saved and loaded as one value.
+impl<T: Walk<Names> + ?Sized> Walk<Names> for &mut T {
+    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
+        T::walk(self, at, visit)
+    }
+
+    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+        T::walk_mut(self, at, visit)
+    }
+}
+
+/// Lets `(&model, &optimizer)` be saved as one value. Each row says how a shared reference is
+/// walked, and whether what it leads to is plain data, in which no call has anything to change.
+macro_rules! shared {
+    ($([$($generics:tt)*] $target:ty: $walk:expr, $inert:expr;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> Walk<Names> for &$target {
+            fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
+                $walk(*self, at, visit)
+            }
+
+            fn walk_mut<'a>(&'a mut self, at: &Path<'_>, _: &mut VisitMut<'a, '_>) -> Result<()> {
+                if $inert { Ok(()) } else { Err(read_only().at(at)) }
+            }
+
+            fn is_inert() -> bool {
+                $inert
+            }
+        }
+    )*};
+}
+
+shared! {
+    [T: Walk<Names>] T: T::walk, T::is_inert();
+    [T: Walk<Names>] [T]: <[T]>::walk, T::is_inert();
+    [] str: no_nodes, true;
+    [] std::path::Path: no_nodes, true;
+    [] std::ffi::OsStr: no_nodes, true;
+}
+
+fn no_nodes<T: ?Sized>(_: &T, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
+    Ok(())
+}
+
+fn read_only() -> Error {
+    let message = "it is behind a shared reference, which can be saved but not changed: \
+                   write `&mut` for `&`";
+    Error::new(ErrorKind::Invalid, message)
+}
+
+/// Fails if some of `value` is behind a shared reference. A call that writes through handles on a
+/// value's tensors asks this first, since the borrow checker cannot see those writes.
+pub(crate) fn require_writable(value: &mut (impl Walk<Names> + ?Sized)) -> Result<()> {
+    value.walk_mut(&Path::ROOT, &mut |_, _| Ok(()))
+}

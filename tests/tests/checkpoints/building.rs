@@ -107,7 +107,8 @@ fn a_weight_that_the_file_does_not_cover_is_the_constructors_own() {
 
 #[test]
 fn a_table_that_is_not_loaded_is_the_constructors_own() {
-    let tables: [fn(&Weight) -> Tensor<S1<4096>, f32, Cpu>; 10] = [
+    type Table = Tensor<S1<4096>, f32, Cpu>;
+    let tables: [fn(&Weight) -> Table; 10] = [
         |own| own.detach() * 2.0,
         |own| own.to_device(Cpu).unwrap().detach(),
         |own| own.detach().reshape(to![64, 64]).t().reshape(to![4096]),

@@ -71,10 +71,7 @@ fn main() -> Result<()> {
 fn train(Arguments { mut devices, epochs, save }: Arguments) -> Result<f64> {
     let world = World::join()?;
     if devices.is_empty() {
-        devices.push(match select_device() {
-            AnyDevice::Cuda(_) if world.size() > 1 => AnyDevice::Cuda(world.local_rank()),
-            best => best,
-        });
+        devices.push(select_device());
     }
 
     // Every fifth image is held out.

@@ -18,7 +18,7 @@ pub enum Place {
 }
 
 /// Each key, where it belongs, and how it is written.
-const KEYS: [(&str, Place, &str); 13] = [
+const KEYS: [(&str, Place, &str); 14] = [
     ("crate", Place::Item, "crate = path"),
     ("leaf", Place::Item, "leaf"),
     ("skip", Place::Field, "skip"),
@@ -28,6 +28,7 @@ const KEYS: [(&str, Place, &str); 13] = [
     ("transient", Place::Field, "transient"),
     ("split", Place::Field, "split"),
     ("copy", Place::Field, "copy"),
+    ("merge", Place::Field, "merge = \"rule\""),
     ("device", Place::TypeParameter, "device"),
     ("float", Place::TypeParameter, "float"),
     ("batch", Place::TypeParameter, "batch"),
@@ -64,6 +65,8 @@ pub struct Attrs {
     keys: Vec<Ident>,
     pub rename: Option<LitStr>,
     pub krate: Option<syn::Path>,
+    /// The name of a variant of the runtime's `Merge`.
+    pub merge: Option<Ident>,
 }
 
 impl Attrs {
@@ -116,6 +119,10 @@ impl Attrs {
             "rename" => {
                 self.rename = Some(equals().and_then(|_| input.parse()).map_err(|_| malformed())?)
             }
+            "merge" => {
+                let rule = equals().and_then(|_| input.parse()).map_err(|_| malformed())?;
+                self.merge = Some(parse_merge(&rule)?)
+            }
             "crate" => {
                 self.krate =
                     Some(equals().and_then(|_| parse_crate(input)).map_err(|_| malformed())?)
@@ -133,7 +140,7 @@ impl Attrs {
         const EXCLUSIVE: [&[&str]; 4] = [
             &["skip", "rename", "flatten"],
             &["skip", "split", "copy"],
-            &["skip", "transient"],
+            &["skip", "transient", "merge"],
             &["device", "float", "batch", "fixed"],
         ];
         for group in EXCLUSIVE {
@@ -162,6 +169,17 @@ impl Attrs {
 
     fn span(&self, key: &str) -> Option<Span> {
         self.keys.iter().find(|given| *given == key).map(Ident::span)
+    }
+}
+
+fn parse_merge(rule: &LitStr) -> syn::Result<Ident> {
+    let mut rules = ["Mean", "Sum", "Max", "Min", "First"].into_iter();
+    match rules.find(|name| name.eq_ignore_ascii_case(rule.value().trim())) {
+        Some(name) => Ok(Ident::new(name, rule.span())),
+        None => Err(syn::Error::new(
+            rule.span(),
+            "the rules are `mean`, `sum`, `max`, `min` and `first`",
+        )),
     }
 }
 

@@ -1,47 +1,45 @@
-#include "allocation.h"
+// Memory from libtorch's CUDA allocators that can be freed after a sticky error.
+//
+// Those allocators record an event as they free memory that another stream has used. After such an error
+// that throws, and in a destructor it would end the process.
 #include "bridge.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/record_stream_ops.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/library.h>
 
-using Share = std::shared_ptr<c10::DataPtr>;
-
-static void release_share(void *share) { delete static_cast<Share *>(share); }
-
-static const Share *share_in(const c10::DataPtr &data) { return data.cast_context<Share>(&release_share); }
-
-c10::DataPtr another_share(const c10::DataPtr &other, void *data) {
-  TORCH_CHECK(share_in(other), "the memory is not from `tt_allocate`");
-  return {data, new Share(*share_in(other)), &release_share, other.device()};
-}
-
-// After a sticky error, the allocators throw as they free memory that a stream has used. In a destructor
-// that would end the process.
-static void free_allocation(c10::DataPtr *allocation) {
+static void release_quietly(void *context) {
+  auto *allocation = static_cast<c10::DataPtr *>(context);
   free(guarded([&] { allocation->get_deleter()(allocation->release_context()); }));
   delete allocation;
 }
 
-// A tensor of bytes on `device`, or with `pinned`, of page-locked host bytes for copies to and from it.
-extern "C" char *tt_allocate(int64_t bytes, RawDevice device, bool pinned, at::Tensor **out) {
+static void wrap_allocation(const c10::Storage &storage) {
+  auto *allocation = new c10::DataPtr(storage.set_data_ptr({}));
+  storage.set_data_ptr_noswap({allocation->get(), allocation, &release_quietly, allocation->device()});
+}
+
+// `tensor` is new, and on a card.
+extern "C" char *tt_wrap_allocation(const at::Tensor *tensor) {
+  return guarded([&] { wrap_allocation(tensor->storage()); });
+}
+
+// Page-locked host bytes. libtorch pins through a card that has a context, so this starts none.
+extern "C" char *tt_pinned(int64_t bytes, at::Tensor **out) {
   return guarded([&] {
-    c10::DeviceGuard guard(device);
-    auto options = at::TensorOptions(at::kByte);
-    at::Tensor tensor = at::empty({bytes}, pinned ? options.pinned_memory(true) : options.device(at::kCUDA));
-    Share share(new c10::DataPtr(tensor.storage().set_data_ptr({})), &free_allocation);
-    tensor.storage().set_data_ptr_noswap({share->get(), new Share(share), &release_share, share->device()});
+    at::Tensor tensor = at::empty({bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
+    wrap_allocation(tensor.storage());
     *out = new at::Tensor(std::move(tensor));
   });
 }
 
 // libtorch's `record_stream` passes over memory with a deleter that is not its allocator's. This comes
-// before it, and records the stream on the shared allocation.
+// before it, and records the stream on the allocation inside.
 static void record_stream(c10::DispatchKeySet keys, at::Tensor &tensor, c10::Stream stream) {
-  if (const Share *share = tensor.is_cuda() && tensor.has_storage() ? share_in(tensor.storage().data_ptr()) : nullptr) {
-    return c10::impl::VirtualGuardImpl(c10::kCUDA).recordDataPtrOnStream(**share, stream);
+  if (tensor.is_cuda() && tensor.has_storage()) {
+    if (auto *allocation = tensor.storage().data_ptr().cast_context<c10::DataPtr>(&release_quietly))
+      return c10::impl::VirtualGuardImpl(c10::kCUDA).recordDataPtrOnStream(*allocation, stream);
   }
   c10::DispatchKeySet later(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   at::_ops::record_stream::redispatch(keys & later, tensor, stream);

@@ -18,6 +18,7 @@ struct Presence {
   bool rocm;
   int64_t devices;
 };
+static_assert(sizeof(Presence) == 16 && offsetof(Presence, rocm) == 1 && offsetof(Presence, devices) == 8);
 
 // `sys::backend::DeviceMemory`.
 struct Memory {
@@ -26,6 +27,7 @@ struct Memory {
   uint64_t allocated;
   uint64_t reserved;
 };
+static_assert(sizeof(Memory) == 32 && offsetof(Memory, total) == 8 && offsetof(Memory, reserved) == 24);
 
 extern "C" const char *tt_libtorch_version() noexcept { return TORCH_VERSION; }
 

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <exception>
@@ -23,6 +24,8 @@ template <typename Body> char *guarded(Body &&body) noexcept {
   }
 }
 
+// Each struct that Rust repeats has the same assertions on its layout on both sides.
+
 // `sys::RawDevice`: the numbers are those of `c10::DeviceType`.
 struct RawDevice {
   int8_t type;
@@ -30,3 +33,4 @@ struct RawDevice {
 
   operator c10::Device() const { return {static_cast<c10::DeviceType>(type), index}; }
 };
+static_assert(sizeof(RawDevice) == 2 && offsetof(RawDevice, index) == 1);

@@ -6,27 +6,21 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
 
-struct Facts;
-extern "C" char *tt_inspect(const at::Tensor *tensor, Facts *facts);
-
-extern "C" char *tt_inspect_gradient(const at::Tensor *leaf, Facts *facts) {
-  const at::Tensor *gradient = nullptr;
-  char *failure = guarded([&] { gradient = &leaf->unsafeGetTensorImpl()->grad(); });
-  return failure ? failure : tt_inspect(gradient, facts);
-}
-
 // `sys::fused::Rule`.
 struct Rule {
   double lr, weight_decay, beta1, beta2, eps, momentum, dampening;
   enum : uint8_t { Sgd, Adam, AdamW } method;
   bool nesterov;
 };
+static_assert(sizeof(Rule) == 64 && offsetof(Rule, beta1) == 16 && offsetof(Rule, eps) == 32 &&
+              offsetof(Rule, dampening) == 48 && offsetof(Rule, method) == 56 && offsetof(Rule, nesterov) == 57);
 
 // `sys::fused::Row`: a parameter, its gradient and up to two tensors of state.
 struct Row {
   c10::TensorImpl *tensors[4];
   size_t elements;
 };
+static_assert(sizeof(Row) == 40 && offsetof(Row, elements) == 32);
 
 // Takes step number `step`, counted from 1. `counter` holds that number on the rows' device.
 extern "C" char *tt_fused_step(const Rule *rule, int64_t step, const at::Tensor *counter, const Row *rows,
@@ -37,6 +31,10 @@ extern "C" char *tt_fused_step(const Rule *rule, int64_t step, const at::Tensor 
     for (size_t column = 0; column < 4 && rows[0].tensors[column]; ++column) {
       lists[column].reserve(count);
       for (size_t i = 0; i < count; ++i) {
+        const c10::TensorImpl &tensor = *rows[i].tensors[column], &first = *rows[0].tensors[0];
+        TORCH_CHECK(size_t(tensor.numel()) == rows[i].elements && tensor.is_contiguous() &&
+                        tensor.dtype() == first.dtype() && tensor.device() == first.device(),
+                    "a tensor changed its shape during the step");
         lists[column].emplace_back(
             c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(rows[i].tensors[column]));
       }

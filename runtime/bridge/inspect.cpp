@@ -1,14 +1,16 @@
 // Reads a tensor's metadata in one call.
 #include "bridge.h"
+#include "note.h"
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/variable.h>
 
-// `sys::Facts`, which documents the fields.
+// `sys::inspect::Fields`, which documents the fields.
 struct Facts {
   const void *id;
   const void *storage;
   const void *base;
+  const void *note;
   void *data;
   const int64_t *sizes;
   const int64_t *strides;
@@ -16,6 +18,8 @@ struct Facts {
   int64_t offset;
   int64_t elements;
   int64_t storage_bytes;
+  uint32_t version;
+  uint32_t handles;
   RawDevice device;
   int8_t scalar_type;
   bool strided;
@@ -24,7 +28,12 @@ struct Facts {
   bool trainable;
   bool computed;
   bool has_gradient;
+  bool cut_off;
 };
+static_assert(sizeof(Facts) == 112 && offsetof(Facts, note) == 24 && offsetof(Facts, sizes) == 40 &&
+              offsetof(Facts, rank) == 56 && offsetof(Facts, storage_bytes) == 80 && offsetof(Facts, version) == 88 &&
+              offsetof(Facts, device) == 96 && offsetof(Facts, strided) == 99 && offsetof(Facts, trainable) == 102 &&
+              offsetof(Facts, cut_off) == 105);
 
 // A view's `_base` is the root of its chain of views. If that root takes no gradient, as after
 // `reshape(..).set_requires_grad(true)`, the tensor that does is at the end of the view's history.
@@ -44,6 +53,8 @@ extern "C" char *tt_inspect(const at::Tensor *tensor, Facts *facts) {
     if (!tensor->defined()) return;
     c10::TensorImpl *impl = tensor->unsafeGetTensorImpl();
     facts->id = impl;
+    facts->handles = tensor->use_count();
+    facts->version = impl->version_counter().enabled() ? impl->version_counter().current_version() : 0;
     facts->sizes = impl->sizes().data();
     facts->rank = impl->dim();
     facts->elements = impl->numel();
@@ -64,10 +75,16 @@ extern "C" char *tt_inspect(const at::Tensor *tensor, Facts *facts) {
     }
     // The fields are read directly because `grad_fn()` rewrites a stale view's history, or throws.
     if (auto *meta = static_cast<torch::autograd::AutogradMeta *>(impl->autograd_meta())) {
+      std::scoped_lock lock(meta->mutex_);
+      facts->note = Note::value_in(*meta);
       facts->computed = meta->grad_fn_ != nullptr;
       facts->trainable = meta->requires_grad_ && !facts->computed;
       facts->has_gradient = meta->grad_.defined();
-      if (tensor->is_view()) facts->base = base_of(*tensor, meta->grad_fn_.get());
+      if (tensor->is_view()) {
+        facts->base = base_of(*tensor, meta->grad_fn_.get());
+        auto made = static_cast<torch::autograd::DifferentiableViewMeta *>(meta)->get_creation_meta();
+        facts->cut_off = made == torch::autograd::CreationMeta::NO_GRAD_MODE;
+      }
     }
   });
 }

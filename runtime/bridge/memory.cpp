@@ -1,5 +1,4 @@
 // Makes tensors on memory that exists already, without the dispatcher.
-#include "allocation.h"
 #include "bridge.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -12,21 +11,16 @@ static at::Tensor on_storage(c10::Storage storage, int8_t scalar_type) {
   return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(type));
 }
 
-static c10::Storage storage_of(c10::DataPtr data, size_t bytes, c10::Allocator *allocator) {
-  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), allocator, /*resizable=*/true};
+static c10::Storage storage_of(c10::DataPtr data, size_t bytes) {
+  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
-// A tensor with a storage and a version counter of its own. Null `strides` mean row-major.
-// `data` is in `home`, a tensor from `tt_allocate`. Or that is null, and it is host memory that `lease` keeps
-// alive, which the tensor owns from the start.
-extern "C" char *tt_adopt(void *data, size_t bytes, void *lease, void (*release)(void *), const at::Tensor *home,
-                          int8_t scalar_type, const int64_t *sizes, const int64_t *strides, size_t rank,
-                          bool trainable, at::Tensor **out) {
+// A host tensor with a storage and a version counter of its own. It owns `lease` from the start.
+// Null `strides` mean row-major.
+extern "C" char *tt_adopt(void *data, size_t bytes, void *lease, void (*release)(void *), int8_t scalar_type,
+                          const int64_t *sizes, const int64_t *strides, size_t rank, bool trainable, at::Tensor **out) {
   return guarded([&] {
-    c10::DataPtr owned =
-        home ? another_share(home->storage().data_ptr(), data) : c10::DataPtr(data, lease, release, c10::kCPU);
-    c10::Allocator *allocator = home ? home->storage().allocator() : c10::GetCPUAllocator();
-    at::Tensor tensor = on_storage(storage_of(std::move(owned), bytes, allocator), scalar_type);
+    at::Tensor tensor = on_storage(storage_of({data, lease, release, c10::kCPU}, bytes), scalar_type);
     c10::TensorImpl *impl = tensor.unsafeGetTensorImpl();
     if (strides) {
       impl->set_sizes_and_strides(c10::IntArrayRef(sizes, rank), c10::IntArrayRef(strides, rank));
@@ -51,12 +45,20 @@ extern "C" char *tt_alias(const c10::TensorImpl *impl, int8_t scalar_type, int64
   });
 }
 
+// Whether the storage of `impl` is on the host, and includes these bytes.
+extern "C" bool tt_holds(const c10::TensorImpl *impl, uintptr_t start, size_t len) noexcept {
+  const c10::Storage &storage = impl->unsafe_storage();
+  if (!storage || !storage.device().is_cpu()) return false;
+  auto first = reinterpret_cast<uintptr_t>(storage.data());
+  return first && first <= start && start + len <= first + storage.nbytes();
+}
+
 // Converts `length` host elements with libtorch's own kernel.
 extern "C" char *tt_cast(void *to, int8_t to_type, void *from, int8_t from_type, int64_t length) {
   return guarded([&] {
     auto vector = [&](void *data, int8_t type) {
       size_t bytes = length * c10::elementSize(static_cast<c10::ScalarType>(type));
-      at::Tensor tensor = on_storage(storage_of({data, c10::kCPU}, bytes, c10::GetCPUAllocator()), type);
+      at::Tensor tensor = on_storage(storage_of({data, c10::kCPU}, bytes), type);
       tensor.unsafeGetTensorImpl()->set_sizes_contiguous({length});
       return tensor;
     };

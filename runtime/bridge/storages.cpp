@@ -7,6 +7,7 @@ struct Storage {
   size_t bytes;
   size_t users;
 };
+static_assert(sizeof(Storage) == 24 && offsetof(Storage, bytes) == 8 && offsetof(Storage, users) == 16);
 
 // Fills up to three entries, and leaves the others as they are.
 extern "C" char *tt_storages(const at::Tensor *tensor, Storage *out) {

@@ -2,11 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::device::AnyDevice;
+use crate::device::{AnyDevice, Placement};
 use crate::error::Result;
 use crate::sys::inspect::{Facts, Id, inspect};
 use crate::tensor::Tensor;
-use crate::tree::{Role, Walk, each_tensor};
+use crate::tree::{Merge, Role, Walk, each_tensor};
 
 /// One defined leaf.
 pub(crate) struct Entry {
@@ -17,6 +17,10 @@ pub(crate) struct Entry {
     /// Trainable or frozen, as opposed to a buffer.
     pub parameter: bool,
     pub transient: bool,
+    /// Its type names its device.
+    pub pinned: bool,
+    pub in_cell: bool,
+    pub merge: Option<Merge>,
     /// The first entry that is a handle on the same tensor, unless this is the first.
     pub tie: Option<usize>,
     /// The parameter that this is a stored view of, and so follows.
@@ -52,6 +56,9 @@ pub(crate) fn inventory<M>(model: &(impl Walk<M> + ?Sized)) -> Result<Vec<Entry>
             role: leaf.spec.role,
             parameter: leaf.is_parameter()?,
             transient: at.transient,
+            pinned: matches!(leaf.spec.placement, Placement::Fixed(_)),
+            in_cell: at.in_cell,
+            merge: at.merge,
             tie: (first != index).then_some(first),
             view_of: None,
         });

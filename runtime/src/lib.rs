@@ -82,6 +82,6 @@ pub mod __private {
     pub use crate::tree::field::{AsPlain, probe, probe_leaf, probe_skipped, probe_split};
     pub use crate::tree::field::{chunk, retag_device, walk_fields, walk_fields_mut};
     pub use crate::tree::{
-        Change, Context, Label, Moves, Names, Path, Retag, Visit, VisitMut, Walk,
+        Change, Context, Label, Merge, Moves, Names, Path, Retag, Visit, VisitMut, Walk,
     };
 }

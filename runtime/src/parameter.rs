@@ -23,19 +23,19 @@ impl<S: Shape, T: DType, D: Device> Parameter<S, T, D> {
     ///
     /// An integer or `bool` parameter has no gradient, so it is frozen.
     pub fn new(tensor: Tensor<S, T, D>) -> Self {
-        let leaf = tensor.as_tch().detach();
+        let leaf = tensor.handle.tch.detach();
         let leaf = leaf.set_requires_grad(leaf.is_floating_point() || leaf.is_complex());
         Self { tensor: Tensor::assume(leaf, tensor.handle.device) }
     }
 
     /// A second handle on this parameter. The two stay one through moves, casts and checkpoints.
     pub fn tied(&self) -> Self {
-        Self { tensor: Tensor::assume(self.as_tch().shallow_clone(), self.tensor.handle.device) }
+        Self { tensor: Tensor::assume(self.handle.tch.shallow_clone(), self.tensor.handle.device) }
     }
 
     /// Whether training leaves this parameter as it is.
     pub fn is_frozen(&self) -> bool {
-        !self.as_tch().requires_grad()
+        !self.handle.tch.requires_grad()
     }
 
     /// The device that the parameter is on.

@@ -102,7 +102,8 @@ impl Bound<'_> {
         let marks =
             ["transient", "split", "copy"].into_iter().filter(|mark| self.field.attrs.has(mark));
         let marks = marks.map(|mark| quote::format_ident!("{mark}"));
-        quote!(#krate::__private::Label::#label #(.#marks())*)
+        let merge = self.field.attrs.merge.iter();
+        quote!(#krate::__private::Label::#label #(.#marks())* #(.merge(#krate::__private::Merge::#merge))*)
     }
 
     /// The value through which the field is reached; see the runtime's `tree::field`.

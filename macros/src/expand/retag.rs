@@ -85,7 +85,9 @@ fn arm(item: &Item, variant: &Variant) -> TokenStream {
         }
     }
     let value = assemble(variant, values.iter());
-    quote!(#pattern => { #chunks #ok(#value) })
+    let (at, cx, path) = (local("at"), local("cx"), variant.path.to_string());
+    let name = path.rsplit_once("::").map(|(_, name)| name.trim()).into_iter();
+    quote!(#pattern => { #(#cx.note_variant(#at, #name);)* #chunks #ok(#value) })
 }
 
 fn rebuild(item: &Item, field: &Bound<'_>) -> TokenStream {

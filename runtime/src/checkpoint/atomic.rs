@@ -1,13 +1,14 @@
 //! Replaces a file so that it is never seen half written, even after a crash.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc;
 
 use tempfile::NamedTempFile;
 
+use super::output::{Output, STRETCH};
 use super::{io_error, prefixed};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -19,11 +20,11 @@ const RANDOM: usize = 8;
 /// As many as Linux follows.
 const MAX_SYMLINKS: usize = 40;
 
-/// The disk is asked to catch up after this many bytes.
-const STRETCH: usize = 8 << 20;
-
 /// Has `write` fill a new file, syncs that, and renames it over the file that `path` leads to.
-pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+pub(super) fn replace(
+    path: &Path,
+    write: impl FnOnce(&mut Output<'_>) -> Result<()>,
+) -> Result<()> {
     let (target, old) = resolve(path)?;
     let folder =
         target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
@@ -107,39 +108,15 @@ fn remove_abandoned(folder: &Path, prefix: &str) {
 
 /// Writes and syncs `file`. A second thread syncs what is written so far, so that the disk works
 /// while the rest is still being copied.
-fn write_through(file: &File, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+fn write_through(file: &File, write: impl FnOnce(&mut Output<'_>) -> Result<()>) -> Result<()> {
     let (wake, woken) = mpsc::sync_channel(1);
     std::thread::scope(|scope| {
         let sync = move || woken.iter().try_for_each(|()| file.sync_data());
         let syncer = std::thread::Builder::new().spawn_scoped(scope, sync).map_err(io_error)?;
-        let mut out = BufWriter::with_capacity(256 << 10, Paced { file, unsynced: 0, wake });
+        let mut out = Output::new(file, wake);
         write(&mut out)?;
-        drop(out.into_inner().map_err(|error| io_error(error.into_error()))?);
+        out.finish()?;
         let synced = syncer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         synced.and_then(|()| file.sync_all()).map_err(io_error)
     })
-}
-
-/// A file that calls for a sync after each [`STRETCH`].
-struct Paced<'f> {
-    file: &'f File,
-    unsynced: usize,
-    wake: SyncSender<()>,
-}
-
-impl Write for Paced<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.file.write(&bytes[..bytes.len().min(STRETCH)])?;
-        self.unsynced += written;
-        if self.unsynced >= STRETCH {
-            self.unsynced = 0;
-            // If a call is waiting already, that sync will cover these bytes too.
-            let _ = self.wake.try_send(());
-        }
-        Ok(written)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -4,9 +4,8 @@ use safetensors::tensor::Dtype;
 use tch::Kind;
 
 use super::header::kind_of;
-use crate::dtype::{self, bf16, f16};
+use crate::dtype;
 use crate::error::Result;
-use crate::sys::inspect::inspect;
 
 /// How a file's elements become a model's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,12 +19,8 @@ pub(super) enum Conversion {
 impl Conversion {
     /// `None` if a file's `from` does not load into `to`. `scalar` says that the tensor has no axes.
     pub fn between(from: Dtype, to: Kind, scalar: bool) -> Option<Self> {
-        use Kind::{Float8e4m3fn, Float8e4m3fnuz, Float8e5m2, Float8e5m2fnuz};
         let kind = kind_of(from);
-        let float = kind.is_some_and(|kind| {
-            dtype::is_float(kind)
-                || matches!(kind, Float8e4m3fn | Float8e4m3fnuz | Float8e5m2 | Float8e5m2fnuz)
-        });
+        let float = kind.is_some_and(|kind| dtype::is_float(kind) || dtype::is_float8(kind));
         if kind == Some(to) || float && dtype::is_float(to) {
             return kind.map(Self::Cast);
         }
@@ -101,36 +96,4 @@ pub(super) fn to_integers(
         }
     }
     Ok(Ok(wide.f_to_kind(to)?))
-}
-
-/// The greatest finite value of one of the four float dtypes.
-fn greatest(kind: Kind) -> Option<f64> {
-    Some(match kind {
-        Kind::Half => f16::MAX.into(),
-        Kind::BFloat16 => bf16::MAX.into(),
-        Kind::Float => f32::MAX.into(),
-        Kind::Double => f64::MAX,
-        _ => return None,
-    })
-}
-
-/// Whether some finite value of `from` is infinite in `to`.
-pub(super) fn may_overflow(from: Kind, to: Kind) -> bool {
-    greatest(from).zip(greatest(to)).is_some_and(|(from, to)| from > to)
-}
-
-/// A finite element of `values` that a cast to `to` would make infinite.
-pub(crate) fn overflowing(values: &tch::Tensor, to: Kind) -> Result<Option<f64>> {
-    let facts = inspect(values)?;
-    let limit = greatest(to).filter(|_| facts.elements > 0);
-    let (Some(limit), true) = (limit, may_overflow(facts.kind()?, to)) else { return Ok(None) };
-    let values = values.f_detach()?;
-    let (least, most) = values.f_aminmax(None, false)?;
-    if -limit <= least.f_double_value(&[])? && most.f_double_value(&[])? <= limit {
-        return Ok(None);
-    }
-    // The ends may be infinite or NaN already, and a value just past the limit is rounded to it.
-    let lost = values.f_isfinite()?.f_logical_and(&values.f_to_kind(to)?.f_isinf()?)?;
-    let lost = values.f_masked_select(&lost)?;
-    Ok((lost.numel() > 0).then(|| lost.f_double_value(&[0])).transpose()?)
 }

@@ -57,6 +57,12 @@ impl<'r> Translator<'r> {
 
     /// The path for `key`, or `None` if it is ignored under its name in the file or its new one.
     pub fn path<'k>(&mut self, key: &'k str) -> Option<Cow<'k, str>> {
+        let (path, ignored) = self.translate(key);
+        (!ignored).then_some(path)
+    }
+
+    /// The path for `key`, and whether it is ignored.
+    pub fn translate<'k>(&mut self, key: &'k str) -> (Cow<'k, str>, bool) {
         let mut path = Cow::Borrowed(key);
         for (rule, used) in self.rules.iter().zip(&mut self.used) {
             if let Some(changed) = rule.apply(&path) {
@@ -70,7 +76,7 @@ impl<'r> Translator<'r> {
                 (ignored, *used) = (true, true);
             }
         }
-        (!ignored).then_some(path)
+        (path, ignored)
     }
 
     /// Fails if a rule has applied to no key.

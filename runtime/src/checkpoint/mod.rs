@@ -10,7 +10,9 @@ mod files;
 mod header;
 mod keys;
 mod mismatch;
+mod offers;
 mod options;
+mod output;
 mod plan;
 mod read;
 mod room;
@@ -20,7 +22,6 @@ mod write;
 
 use std::{fmt::Display, io, path::Path};
 
-pub(crate) use convert::overflowing;
 pub use options::{Checkpoint, LeftOut};
 use rustc_hash::FxHashMap;
 use tch::Kind;

@@ -7,17 +7,18 @@ use rustc_hash::FxHashSet;
 
 use super::files::Files;
 use super::keys::Rule;
+use super::offers::FileOffers;
 use super::plan::{Terms, plan};
 use super::{cannot, read, single};
 use crate::deferred::{self, Deferred};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::inventory::inventory;
+use crate::inventory::{Entry, inventory};
 use crate::pattern::{Pattern, printable, trim};
 use crate::shape::Shape;
 use crate::tensor::Tensor;
-use crate::tree::{self, Mode, Names, NodeMut, Walk};
+use crate::tree::{self, Growing, Names, NodeMut, Walk};
 
 /// An open safetensors checkpoint, for a load with options.
 ///
@@ -136,7 +137,8 @@ impl<'a> Checkpoint<'a> {
     /// random weights that nothing reads before the file replaces them.
     ///
     /// Until `train()` or `eval()` is called on it, the model evaluates under
-    /// [`no_grad`](crate::no_grad) and trains otherwise: each [`Mode::Train`] becomes [`Mode::Auto`].
+    /// [`no_grad`](crate::no_grad) and trains otherwise. A layer that the constructor put in
+    /// `Mode::Eval` stays there.
     pub fn build<M: Walk<Names>>(self, construct: impl FnOnce() -> M) -> Result<M> {
         self.try_build(|| Ok(construct()))
     }
@@ -151,8 +153,8 @@ impl<'a> Checkpoint<'a> {
         let mut model = model?;
         self.load_into(&mut model, Some(&deferred))?;
         model.walk_mut(&tree::Path::ROOT, &mut |_, node| {
-            if let NodeMut::Mode(mode @ Mode::Train) = node {
-                *mode = Mode::Auto;
+            if let NodeMut::Mode(mode) = node {
+                mode.follow_autograd();
             }
             Ok(())
         })?;
@@ -166,23 +168,53 @@ impl<'a> Checkpoint<'a> {
         deferred: Option<&Deferred>,
     ) -> Result<LeftOut> {
         tree::require_writable(model)?;
-        let entries = inventory(model)?;
-        let mut load = || {
-            let plan = plan(&self.files, &entries, &self.terms)?;
-            let filled: FxHashSet<_> = plan.reads.iter().filter_map(|read| read.fills).collect();
-            let write = || {
-                // This load may itself be inside the constructor of a build.
-                entries.iter().for_each(|entry| deferred::before_use(&entry.tensor));
-                read::carry_out(&self.files, plan.reads, self.progress.as_deref_mut())
-            };
-            match deferred {
-                Some(deferred) => deferred.finish(&filled, write)?,
-                None => write()?,
-            }
-            Ok(plan.left_out)
+        let offers = FileOffers::new(&self.files, &self.terms);
+        let prepared = each_growing(model, |at, value| value.prepare(at, &offers));
+        let applied = offers.into_kept();
+        let loaded = match prepared {
+            Ok(()) => inventory(model).and_then(|entries| {
+                self.fill(&entries, &applied, deferred)
+                    .map_err(|error| cannot("load", &self.path, error))
+            }),
+            Err(error) => Err(cannot("load", &self.path, error)),
         };
-        load().map_err(|error| cannot("load", &self.path, error))
+        each_growing(model, |_, value| {
+            value.finish(loaded.is_ok());
+            Ok(())
+        })?;
+        loaded
     }
+
+    /// Checks the files against the model's `entries`, and then writes those.
+    fn fill(
+        &mut self,
+        entries: &[Entry],
+        applied: &[bool],
+        deferred: Option<&Deferred>,
+    ) -> Result<LeftOut> {
+        let plan = plan(&self.files, entries, &self.terms, applied)?;
+        let filled: FxHashSet<_> = plan.reads.iter().filter_map(|read| read.fills).collect();
+        let write = || {
+            // This load may itself be inside the constructor of a build.
+            entries.iter().for_each(|entry| deferred::before_use(&entry.tensor));
+            read::carry_out(&self.files, plan.reads, self.progress.as_deref_mut())
+        };
+        match deferred {
+            Some(deferred) => deferred.finish(&filled, write)?,
+            None => write()?,
+        }
+        Ok(plan.left_out)
+    }
+}
+
+fn each_growing(
+    model: &mut (impl Walk<Names> + ?Sized),
+    mut visit: impl FnMut(&tree::Path<'_>, &mut dyn Growing) -> Result<()>,
+) -> Result<()> {
+    model.walk_mut(&tree::Path::ROOT, &mut |at, node| match node {
+        NodeMut::Growing(value) => visit(at, value),
+        _ => Ok(()),
+    })
 }
 
 impl fmt::Debug for Checkpoint<'_> {

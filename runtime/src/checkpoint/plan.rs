@@ -27,9 +27,15 @@ pub(super) struct Plan<'a> {
     pub left_out: LeftOut,
 }
 
-pub(super) fn plan<'a>(files: &'a Files, entries: &'a [Entry], terms: &Terms) -> Result<Plan<'a>> {
+/// `applied` says which patterns given to `keep` are known to have had an effect.
+pub(super) fn plan<'a>(
+    files: &'a Files,
+    entries: &'a [Entry],
+    terms: &Terms,
+    applied: &[bool],
+) -> Result<Plan<'a>> {
     let (slots, by_path) = slots(entries)?;
-    let mut kept = kept(&slots, &terms.kept)?;
+    let mut kept = kept(&slots, &terms.kept, applied)?;
     for slot in slots.iter().filter(|slot| slot.follows) {
         let base = slot.entry.view_of.and_then(|base| by_path.get(entries[base].path.as_str()));
         kept[slot.first] |= base.is_some_and(|&base| kept[slots[base].first]);
@@ -44,6 +50,7 @@ pub(super) fn plan<'a>(files: &'a Files, entries: &'a [Entry], terms: &Terms) ->
     for (slot, offer) in slots.iter().zip(offers) {
         let Some(stored) = offer.filter(|_| !kept[slot.first]) else { continue };
         offered[slot.first] = true;
+        slot.facts.expect_writable().map_err(|error| error.at(&slot.entry.path))?;
         let fault = match (fit(slot, stored, files)?, reads[slot.first]) {
             (Err(fault), _) => fault,
             (Ok(read), Some(first)) if !read::same_values(files, &first, &read)? => {
@@ -85,11 +92,11 @@ fn contradicts(other: &Read<'_>) -> String {
 }
 
 /// For the first slot of each tie, whether a pattern covers any of its paths.
-fn kept(slots: &[Slot<'_>], patterns: &[Pattern]) -> Result<Vec<bool>> {
+fn kept(slots: &[Slot<'_>], patterns: &[Pattern], applied: &[bool]) -> Result<Vec<bool>> {
     let mut kept = vec![false; slots.len()];
-    for pattern in patterns {
+    for (pattern, applied) in patterns.iter().zip(applied) {
         let mut covered = slots.iter().filter(|slot| pattern.covers(&slot.entry.path)).peekable();
-        if covered.peek().is_none() {
+        if !applied && covered.peek().is_none() {
             let paths = slots.iter().map(|slot| slot.entry.path.as_str());
             return Err(pattern.unmatched("tensor of the model", paths));
         }

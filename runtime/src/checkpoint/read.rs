@@ -87,7 +87,7 @@ impl Read<'_> {
     pub fn fault(&self, files: &Files) -> Result<Option<String>> {
         if let Conversion::Cast(from) = self.conversion
             && from != Kind::Bool
-            && !convert::may_overflow(from, self.to)
+            && !transfer::can_overflow(from, self.to)
         {
             return Ok(None);
         }
@@ -95,11 +95,10 @@ impl Read<'_> {
             let piece = self.stored(files, range, None)?;
             let fault = match self.conversion {
                 Conversion::Cast(Kind::Bool) => {
-                    let bits =
-                        inspect(&piece)?.host_bytes()?.iter().fold(0, |all, bits| all | bits);
-                    (bits > 1).then(|| "the file has a bool that is neither 0 nor 1".into())
+                    let largest = piece.f_view_dtype(Kind::Uint8)?.f_max()?.f_int64_value(&[])?;
+                    (largest > 1).then(|| "the file has a bool that is neither 0 nor 1".into())
                 }
-                Conversion::Cast(_) => convert::overflowing(&piece, self.to)?.map(|value| {
+                Conversion::Cast(_) => transfer::overflowing(&piece, self.to)?.map(|value| {
                     let fault = self.cannot_hold(&format!("{value:?}"));
                     format!("{fault} and would overflow to infinity: give it a wider dtype")
                 }),
@@ -128,7 +127,7 @@ impl Read<'_> {
     fn overwrite<'d>(&'d self, data: &'d Data) -> Result<Overwrite<'d>> {
         let (source, kind) = match data {
             Data::File(file, offset, kind) => (Source::File { file, offset: *offset }, *kind),
-            Data::Memory(values) => (Source::Memory(inspect(values)?.host_bytes()?), self.to),
+            Data::Memory(values) => (Source::Memory(inspect(values)?.bytes()?), self.to),
         };
         Ok(Overwrite { tensor: &self.entry.tensor, source, kind })
     }
@@ -145,7 +144,7 @@ pub(super) fn same_values(files: &Files, a: &Read<'_>, b: &Read<'_>) -> Result<b
     }
     for range in a.pieces() {
         let (a, b) = (a.values(files, range.clone())?, b.values(files, range)?);
-        if inspect(&a)?.host_bytes()? != inspect(&b)?.host_bytes()? {
+        if !transfer::same_bits(&a, &b)? {
             return Ok(false);
         }
     }

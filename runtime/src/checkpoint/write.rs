@@ -1,11 +1,12 @@
 //! Saves a model.
 
-use std::{cmp::Reverse, io::Write, path::Path};
+use std::{cmp::Reverse, path::Path};
 
 use safetensors::tensor::TensorInfo;
 
 use super::header::{FORMAT, Header, METADATA, dtype_of};
-use super::{Slot, atomic, cannot, io_error, room, slots};
+use super::output::Output;
+use super::{Slot, atomic, cannot, room, slots};
 use crate::deferred;
 use crate::device::Cpu;
 use crate::dtype;
@@ -23,7 +24,7 @@ pub(crate) fn save(entries: &[Entry], path: &Path) -> Result<()> {
     let (slots, _) = slots(entries)?;
     let (header, tensors) = lay_out(&slots)?;
     let saved = atomic::replace(path, |out| {
-        out.write_all(&header.to_bytes()?).map_err(io_error)?;
+        out.write_slice(&header.to_bytes()?)?;
         let mut elements = Elements { out, waiting: Vec::new(), waiting_bytes: 0 };
         tensors.into_iter().try_for_each(|tensor| elements.add(tensor))?;
         elements.flush()
@@ -86,13 +87,13 @@ fn lay_out<'m>(slots: &[Slot<'m>]) -> Result<(Header, Vec<&'m tch::Tensor>)> {
 }
 
 /// Writes tensors' elements in row-major order. Small tensors leave a GPU together.
-struct Elements<'w> {
-    out: &'w mut dyn Write,
+struct Elements<'w, 'f> {
+    out: &'w mut Output<'f>,
     waiting: Vec<tch::Tensor>,
     waiting_bytes: usize,
 }
 
-impl Elements<'_> {
+impl Elements<'_, '_> {
     fn add(&mut self, tensor: &tch::Tensor) -> Result<()> {
         let facts = inspect(tensor)?;
         let bytes = facts.elements as usize * facts.kind()?.elt_size_in_bytes();
@@ -100,7 +101,7 @@ impl Elements<'_> {
             self.flush()?;
         }
         if self.waiting.is_empty() && facts.contiguous && facts.device()?.is_cpu() {
-            return self.out.write_all(facts.host_bytes()?).map_err(io_error);
+            return self.out.write(facts.bytes()?);
         }
         let tensor = tensor.f_detach()?;
         match facts.sizes() {
@@ -121,7 +122,7 @@ impl Elements<'_> {
         self.waiting_bytes = 0;
         for piece in std::mem::take(&mut self.waiting).into_device(Cpu)? {
             let piece = piece.f_contiguous()?;
-            self.out.write_all(inspect(&piece)?.host_bytes()?).map_err(io_error)?;
+            self.out.write(inspect(&piece)?.bytes()?)?;
         }
         Ok(())
     }

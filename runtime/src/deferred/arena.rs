@@ -38,7 +38,7 @@ impl Arena {
             Some(last) => self.block.insert(last),
             None => {
                 let len = bytes.max(BLOCK);
-                self.block.insert((Arc::new(Block::untouched(len)?), 0..len))
+                self.block.insert((Arc::new(Block::pages(len)?), 0..len))
             }
         };
         let tensor = block.tensor(free.start, kind, form, false)?;

@@ -99,6 +99,22 @@ pub(crate) fn is_float(kind: Kind) -> bool {
     matches!(kind, Kind::Half | Kind::BFloat16 | Kind::Float | Kind::Double)
 }
 
+pub(crate) fn is_float8(kind: Kind) -> bool {
+    matches!(
+        kind,
+        Kind::Float8e4m3fn | Kind::Float8e4m3fnuz | Kind::Float8e5m2 | Kind::Float8e5m2fnuz
+    )
+}
+
+pub(crate) fn is_complex(kind: Kind) -> bool {
+    matches!(kind, Kind::ComplexHalf | Kind::ComplexFloat | Kind::ComplexDouble)
+}
+
+/// Whether autograd can follow a tensor of `kind`.
+pub(crate) fn has_gradients(kind: Kind) -> bool {
+    is_float(kind) || is_complex(kind)
+}
+
 /// `kind` as Rust spells it, for messages.
 pub(crate) fn name(kind: Kind) -> String {
     match kind {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use tch::nn::VarStore;
 
-use crate::checkpoint::overflowing;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::inventory::inventory;
 use crate::sys::inspect::inspect;
+use crate::transfer::overflowing;
 use crate::{Device, Parameters, ToDevice, dtype, no_grad, tree};
 
 /// PyTorch's batch norm counts its batches under this name, and tch's does not count them.

@@ -6,10 +6,10 @@ use smallvec::SmallVec;
 
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::backend;
+use crate::sys::{backend, inspect::inspect};
 use crate::transfer::{self, Fault};
 use crate::tree::{
-    Context, Moves, Path, Request, Retag, Route, Tally, Walk, each_tensor, each_tensor_mut,
+    Context, Moves, Path, Plain, Request, Retag, Route, Tally, Walk, each_tensor, each_tensor_mut,
 };
 
 /// Values that have been retagged, and must not be seen until they are settled.
@@ -42,6 +42,11 @@ impl Staging {
         Ok(value)
     }
 
+    /// The plain data of the shard that was just retagged for a gather.
+    pub fn take_plain(&mut self) -> Vec<Plain> {
+        std::mem::take(&mut self.tally.get_mut().plain)
+    }
+
     /// Fails if the value just retagged has leaves, and `request` reached none of them.
     fn refuse_idle(&mut self, request: &Request<'_>) -> Result<()> {
         let tally = self.tally.get_mut();
@@ -66,7 +71,7 @@ impl Staging {
 
     /// Transfers the leaves of `values`, which are all that was retagged, in that order.
     pub fn settle(self, values: &mut [&mut dyn Walk<Moves>]) -> Result<()> {
-        let orders = self.tally.into_inner().orders;
+        let Tally { orders, has_optimizer, .. } = self.tally.into_inner();
         let mut leaves = SmallVec::<[_; 4]>::with_capacity(orders.len());
         let mut ranges = SmallVec::<[_; 2]>::new();
         for value in values.iter_mut() {
@@ -83,6 +88,9 @@ impl Staging {
             "a walk and a retagging of one value met different leaves"
         );
         let outcome = transfer::settle(&mut leaves, &orders, &ranges);
+        for leaf in leaves.iter().filter(|_| has_optimizer && outcome.is_ok()) {
+            inspect(leaf)?.note().inspect(|note| note.set_independent());
+        }
         drop(leaves);
         outcome.map_err(|fault| name_leaves(fault, values))
     }

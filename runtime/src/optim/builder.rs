@@ -1,20 +1,19 @@
-//! An optimizer's settings, and the state that it starts with.
+//! An optimizer's settings, and which parameters they apply to.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use serde_json::json;
 
 use super::pairing::duplicate_path;
-use super::state::{Duty, History, Settings, Slot, Slots, State};
+use super::state::{Duty, Form, Settings, Slot, State};
 use super::{Adam, AdamW, Sgd};
+use crate::Parameters;
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::transfer;
 use crate::pattern::Pattern;
-use crate::sys::frozen;
 use crate::sys::fused::{Method, Rule};
 use crate::sys::inspect::inspect;
-use crate::tree::{Request, Role, each_tensor};
-use crate::{Parameters, dtype};
+use crate::tree::{Role, each_tensor};
 
 /// The settings of an optimizer of the type `O`. They have PyTorch's meanings and defaults.
 #[derive(Clone, Debug)]
@@ -129,8 +128,8 @@ impl<O> Builder<O> {
         self
     }
 
-    /// Makes the optimizer, with state for each parameter of `model`, frozen or not, on that
-    /// parameter's device and in its dtype.
+    /// Makes the optimizer, for each parameter of `model`, frozen or not. A parameter gets its
+    /// state at its first step.
     ///
     /// A setting out of range and a pattern that matches nothing are errors.
     pub fn build<M: Parameters + ?Sized>(&self, model: &M) -> Result<O> {
@@ -150,13 +149,31 @@ impl<O> Builder<O> {
         }
         for pattern in &self.excluded {
             for slot in matching(pattern, &slots)? {
-                slots[slot].duty = Duty::Excluded;
+                (slots[slot].duty, slots[slot].is_parameter) = (Duty::Excluded, false);
             }
         }
-        allocate(model, &mut slots, &self.rule)?;
-        pack_small(&mut slots)?;
-        let settings = Arc::new(Settings { rules, positions });
-        Ok((self.wrap)(State { lr: self.rule.lr.into(), slots: Slots(slots), settings }))
+        let settings = Arc::new(Settings { rules, positions, json: self.to_json() });
+        Ok((self.wrap)(State { lr: self.rule.lr.into(), slots, settings, undo: None }))
+    }
+
+    /// Every setting but the learning rate, which may change and is stored by itself.
+    fn to_json(&self) -> String {
+        let Rule { method, weight_decay, beta1, beta2, eps, momentum, dampening, nesterov, .. } =
+            self.rule;
+        let group = |Group { pattern, lr_scale, weight_decay }: &Group| json!({ "lr_scale": lr_scale, "pattern": pattern, "weight_decay": weight_decay });
+        let mut settings = match method {
+            Method::Sgd => {
+                json!({ "dampening": dampening, "momentum": momentum, "nesterov": nesterov })
+            }
+            Method::Adam | Method::AdamW => json!({ "betas": [beta1, beta2], "eps": eps }),
+        };
+        settings["exclude"] = json!(self.excluded);
+        settings["groups"] = self.groups.iter().map(group).collect();
+        settings["optimizer"] = json!(format!("{method:?}"));
+        settings["weight_decay"] = json!(weight_decay);
+        // A program can turn on serde_json's own order of keys.
+        settings.sort_all_objects();
+        settings.to_string()
     }
 
     fn check(&self) -> Result<()> {
@@ -210,7 +227,9 @@ fn list_slots<M: Parameters + ?Sized>(model: &M) -> Result<(Vec<Slot>, FxHashMap
         let owner = *owners.entry(facts.id).or_insert(position);
         let duty =
             if owner == position || !facts.defined() { Duty::Train(0) } else { Duty::Tied(owner) };
-        slots.push(Slot { path, duty, history: None });
+        facts.note().inspect(|note| note.set_independent());
+        let is_parameter = duty == Duty::Train(0) && leaf.is_parameter()?;
+        slots.push(Slot { path, duty, is_parameter, form: Form::of(leaf)?, history: None });
         Ok(())
     })?;
     if slots.is_empty() {
@@ -232,34 +251,4 @@ fn matching(pattern: &str, slots: &[Slot]) -> Result<Vec<usize>> {
         return Err(pattern.unmatched("parameter", slots.iter().map(|slot| &*slot.path)));
     }
     Ok(owners)
-}
-
-/// Gives each float parameter that is trained its first state.
-fn allocate<M: Parameters + ?Sized>(model: &M, slots: &mut [Slot], rule: &Rule) -> Result<()> {
-    let mut slots = slots.iter_mut();
-    each_tensor(model, |_, leaf| {
-        if leaf.spec.role != Role::Tensor
-            && let Some(slot @ Slot { duty: Duty::Train(_), .. }) = slots.next()
-            && let facts = inspect(leaf.tch)?
-            && facts.strided
-            && (leaf.is_parameter()? || frozen::is_marked(leaf.tch)?)
-            && dtype::is_float(facts.kind()?)
-        {
-            slot.history = Some(History::new(leaf, rule)?);
-        }
-        Ok(())
-    })
-}
-
-/// Copies the state of small parameters side by side, as a move does, so that a step reads it in order.
-fn pack_small(slots: &mut [Slot]) -> Result<()> {
-    const SMALL: usize = 1 << 12;
-    let is_small = |history: &History| history.buffers().all(|buffer| buffer.numel() <= SMALL);
-    let small: Vec<_> =
-        slots.iter_mut().map(|slot| slot.history.take_if(|history| is_small(history))).collect();
-    let packed: Vec<Option<History>> = transfer(&small, Request::STAY)?;
-    for (slot, history) in slots.iter_mut().zip(packed).filter(|(_, history)| history.is_some()) {
-        slot.history = history;
-    }
-    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Optimizers whose state moves, casts, saves and loads with the model.
+//! Optimizers whose state moves, saves and loads with the model.
 //!
 //! ```
 //! use typetorch::nn::Linear;
@@ -19,9 +19,12 @@
 //! ```
 
 mod builder;
+mod kernels;
 mod pairing;
+mod resume;
 mod state;
 mod update;
+mod widened;
 
 pub use builder::{Builder, Group};
 
@@ -36,8 +39,10 @@ use crate::{AnyDevice, Parameters, Replicate, Result, ToDevice};
 pub trait Optimizer: Replicate + ToDevice<On<AnyDevice> = Self> + Parameters + Send {
     /// Updates each trainable parameter that has a gradient, once, in place. The gradients stay.
     ///
-    /// If the state is on another device, in another dtype or for another model, the error names
-    /// the parameter, and nothing has changed.
+    /// A 16-bit parameter follows the run that it would have in `f32`.
+    ///
+    /// It is an error if no parameter has a gradient, if one's went to a copy of it, or if the state is
+    /// on another device or for another model. The error names the parameter, and nothing has changed.
     fn step<M: Parameters + ?Sized>(&mut self, model: &mut M) -> Result<()>;
 
     /// The learning rate, before any [`Group`] scales it.
@@ -68,7 +73,7 @@ macro_rules! optimizers {
                 Builder::new(Method::$name, learning_rate, |state| Self { state })
             }
 
-            /// Gives each parameter's state the device and dtype that the parameter has, as after
+            /// Gives each parameter's state the device that the parameter has, as after
             /// a move of the model alone, or one that left some parameters pinned.
             pub fn follow<M: Parameters + ?Sized>(&mut self, model: &M) -> Result<()> {
                 self.state.follow(model)
@@ -85,7 +90,7 @@ macro_rules! optimizers {
             }
 
             fn set_learning_rate(&mut self, rate: f64) {
-                self.state.lr = rate.into();
+                self.state.lr.set(rate).expect("it is a number on the host");
             }
         }
     )*};

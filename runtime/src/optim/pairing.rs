@@ -4,10 +4,9 @@ use std::fmt::{self, Write};
 
 use rustc_hash::FxHashMap;
 
-use super::state::{Duty, History, State};
+use super::state::{Duty, Form, History, State};
 use crate::Parameters;
 use crate::device::AnyDevice;
-use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::transfer;
 use crate::sys::inspect::{Facts, Id, inspect};
@@ -26,7 +25,7 @@ pub(super) struct Pairing<'s> {
 
 impl<'s> Pairing<'s> {
     pub fn new(state: &'s State) -> Self {
-        let slots = state.slots.0.len();
+        let slots = state.slots.len();
         let owners = FxHashMap::with_capacity_and_hasher(slots, Default::default());
         Self { state, next: 0, found: vec![0; slots], owners }
     }
@@ -40,7 +39,7 @@ impl<'s> Pairing<'s> {
         if leaf.spec.role == Role::Tensor {
             return Ok(None);
         }
-        let (slots, facts) = (&self.state.slots.0, inspect(leaf.tch)?);
+        let (slots, facts) = (&self.state.slots, inspect(leaf.tch)?);
         let position = match slots.get(self.next) {
             Some(slot) if prints_as(at, &slot.path) => self.next,
             _ => match self.state.settings.positions.get(&at.to_string()) {
@@ -63,13 +62,16 @@ impl<'s> Pairing<'s> {
                 if owner == position { (expected, "no longer") } else { (owner, "now") };
             return Err(another_model(&format!("it is {now} tied to `{}`", slots[other].path)));
         }
+        if slots[position].is_parameter {
+            expect_shape(&facts, &slots[position].form.sizes)?;
+        }
         Ok((matches!(duty, Duty::Train(_)) && facts.defined()).then_some((position, facts)))
     }
 
-    /// Fails if there is state for a parameter that was not met.
+    /// Fails if a parameter that the optimizer was built for was not met.
     pub fn finish(self) -> Result<()> {
-        let mut slots = self.state.slots.0.iter().zip(self.found);
-        match slots.find(|(slot, found)| slot.history.is_some() && *found == 0) {
+        let mut slots = self.state.slots.iter().zip(self.found);
+        match slots.find(|(slot, found)| slot.is_parameter && *found == 0) {
             Some((slot, _)) => Err(another_model("the model has no such parameter").at(&slot.path)),
             None => Ok(()),
         }
@@ -103,9 +105,9 @@ fn another_model(finding: &str) -> Error {
     Error::new(ErrorKind::Invalid, message)
 }
 
-/// Succeeds if a tensor of `state` has the shape of `parameter`.
-fn expect_shape(parameter: &Facts<'_>, state: &Facts<'_>) -> Result<()> {
-    let (own, other) = (parameter.sizes(), state.sizes());
+/// Succeeds if `parameter` has the sizes of its state, `other`.
+fn expect_shape(parameter: &Facts<'_>, other: &[i64]) -> Result<()> {
+    let own = parameter.sizes();
     if own == other {
         return Ok(());
     }
@@ -114,52 +116,42 @@ fn expect_shape(parameter: &Facts<'_>, state: &Facts<'_>) -> Result<()> {
     Err(Error::new(ErrorKind::Shape, error.to_string()))
 }
 
-/// Succeeds if a tensor of `state`, which is on `device`, is like the parameter `leaf`.
+/// Succeeds if a tensor of `state`, which is on `device`, is shaped and placed like the parameter `leaf`.
 pub(super) fn expect_alike(
     (leaf, parameter): (LeafRef<'_>, &Facts<'_>),
     (device, state): (AnyDevice, &Facts<'_>),
 ) -> Result<()> {
-    let left_behind = |kind, own: String, other: String| {
-        let message = format!(
-            "the parameter is {own}, but the optimizer's state is {other}: move and cast \
-             `(model, optimizer)` as one value, or call `optimizer.follow(&model)`"
-        );
-        Err(Error::new(kind, message))
-    };
-    expect_shape(parameter, state)?;
+    expect_shape(parameter, state.sizes())?;
     let own = leaf.device.map_or_else(|| parameter.device(), Ok)?;
-    if !agree(own, device, leaf.device.is_none()) {
-        return left_behind(ErrorKind::Device, format!("on {own}"), format!("on {device}"));
+    if agree(own, device, leaf.device.is_none()) {
+        return Ok(());
     }
-    let (own, other) = (parameter.kind()?, state.kind()?);
-    if own != other {
-        return left_behind(ErrorKind::DType, dtype::name(own), dtype::name(other));
-    }
-    Ok(())
+    let message = format!(
+        "the parameter is on {own}, but the optimizer's state is on {device}: move `(model, optimizer)` \
+         as one value, or call `optimizer.follow(&model)`"
+    );
+    Err(Error::new(ErrorKind::Device, message))
 }
 
 impl State {
     pub fn follow<M: Parameters + ?Sized>(&mut self, model: &M) -> Result<()> {
-        let (mut pairing, mut moved) = (Pairing::new(self), Vec::<(usize, History)>::new());
+        let (mut pairing, mut moved) = (Pairing::new(self), Vec::new());
         each_tensor(model, |at, leaf| {
-            if let Some((position, facts)) = pairing.slot(at, leaf)?
-                && let Some(history) = &self.slots.0[position].history
-                && let Some(buffer) = history.buffers().next()
-            {
-                expect_shape(&facts, &inspect(buffer.as_tch())?)?;
-                let mut device = leaf.location()?.unwrap_or_default();
-                if agree(device, buffer.device(), leaf.device.is_none()) {
-                    device = buffer.device();
-                }
-                let dtype = Some(facts.kind()?);
-                let request = Request { dtype, ..Request::to(device, Copying::IfNeeded) };
-                moved.push((position, transfer(history, request)?));
+            let Some((position, facts)) = pairing.slot(at, leaf)? else { return Ok(()) };
+            let (slot, mut form) = (&self.slots[position], Form::of(leaf)?);
+            if agree(form.device, slot.form.device, leaf.device.is_none()) {
+                form.device = slot.form.device;
             }
+            for buffer in slot.history.iter().flat_map(History::buffers) {
+                expect_shape(&facts, inspect(buffer.as_tch())?.sizes())?;
+            }
+            let history = transfer(&slot.history, Request::to(form.device, Copying::IfNeeded))?;
+            moved.push((position, form, history));
             Ok(())
         })?;
         pairing.finish()?;
-        for (position, history) in moved {
-            self.slots.0[position].history = Some(history);
+        for (position, form, history) in moved {
+            (self.slots[position].form, self.slots[position].history) = (form, history);
         }
         Ok(())
     }

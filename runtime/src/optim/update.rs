@@ -1,160 +1,136 @@
-//! One step: check everything, then hand the parameters to the fused kernels in few batches.
+//! One step: check every parameter, allocate what is needed, and only then write.
 
-use std::{cell::Cell, collections::hash_map::Entry, ops::Range};
-
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
+use std::ops::Range;
 
 use super::builder::expect_non_negative;
+use super::kernels::{Operands, Updates};
 use super::pairing::{Pairing, expect_alike};
-use super::state::{Duty, History, Slot, State};
+use super::state::{Duty, History, State};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::autograd;
-use crate::sys::fused::{Batch, Checked, Method, Rule, counter, inspect_gradient};
+use crate::sys::fused::{Method, Rule};
 use crate::sys::inspect::{Facts, inspect};
+use crate::sys::note::Summed;
 use crate::tree::{LeafRef, each_tensor_mut};
-use crate::{Parameters, Tensor, dtype, no_grad};
+use crate::{Parameters, dtype, no_grad};
 
-/// A parameter, its gradient and its state.
-type Operands<T> = SmallVec<[T; 4]>;
-
-/// A parameter that is to be updated.
-///
-/// Reading a tensor's metadata misses the cache, and on a model of small tensors that takes longer
-/// than the arithmetic. So each is read once, and this keeps what the update needs.
+/// A parameter that has a gradient to step on.
 struct Due<'a> {
-    parameter: &'a tch::Tensor,
+    leaf: LeafRef<'a>,
+    facts: Facts<'a>,
+    gradient: tch::Tensor,
     /// The positions of its slot and of its rule.
     slot: usize,
     rule: usize,
-    /// The number of this step, counted from 1.
-    step: i64,
-    addresses: Range<usize>,
-    source: Source<'a>,
-}
-
-/// Where a parameter's state is.
-enum Source<'a> {
-    /// In its slot. The operands are `checked` if the kernel can take them as they are.
-    Kept { history: &'a History, count: &'a Cell<i64>, checked: Option<Checked<'a>> },
-    /// Made for this step, and yet to be put in its slot.
-    Started(Box<History>),
-}
-
-impl Due<'_> {
-    fn alone(&self, rule: Rule) -> Result<Alone> {
-        let history = match &self.source {
-            Source::Kept { history, .. } => *history,
-            Source::Started(history) => history,
-        };
-        let (gradient, buffers) = (self.parameter.f_grad()?, history.buffers().map(Tensor::as_tch));
-        let operands = [self.parameter, &gradient].into_iter().chain(buffers);
-        Alone::new(operands.map(tch::Tensor::shallow_clone).collect(), rule)
-    }
 }
 
 impl State {
     pub fn step<M: Parameters + ?Sized>(&mut self, model: &mut M) -> Result<()> {
         let lr = self.lr.get();
         expect_non_negative("learning rate", lr)?;
-        let (mut pairing, mut due) = (Pairing::new(self), Vec::with_capacity(self.slots.0.len()));
-        each_tensor_mut(model, |at, leaf| {
-            let leaf = LeafRef { tch: leaf.tch, device: leaf.device, spec: leaf.spec };
-            if let Some((slot, facts)) = pairing.slot(at, leaf)? {
-                due.extend(self.examine(slot, leaf, facts)?);
-            }
-            Ok(())
-        })?;
-        pairing.finish()?;
-        no_grad(|| self.update(&due, lr))?;
+        let due = self.find_due(model)?;
+        let started = self.start_histories(&due)?;
+        let steps = no_grad(|| self.update(&due, &started, lr))?;
 
-        let mut started = Vec::new();
-        for Due { slot, step, source, .. } in due {
-            match source {
-                Source::Kept { count, .. } => count.set(step),
-                Source::Started(history) => started.push((slot, *history)),
+        for ((due, started), step) in due.iter().zip(started).zip(steps) {
+            let history = &mut self.slots[due.slot].history;
+            *history = started.or(history.take());
+            history.as_ref().expect("it has been stepped").step.set(step)?;
+            if let Some(note) = due.facts.note().filter(|note| note.summed() == Summed::SoFar) {
+                note.set_summed(Summed::Whole);
             }
-        }
-        for (slot, history) in started {
-            self.slots.0[slot].history.insert(history).step = 1.into();
         }
         Ok(())
     }
 
-    /// Checks a parameter against its slot, and says what to do if it is due.
-    fn examine<'a>(
-        &'a self,
-        slot: usize,
-        leaf: LeafRef<'a>,
-        facts: Facts<'a>,
-    ) -> Result<Option<Due<'a>>> {
-        let Slot { duty, history, .. } = &self.slots.0[slot];
-        // The second operand stands in for the gradient until that is read.
-        let mut operands = Operands::from_slice(&[facts, facts]);
-        for buffer in history.iter().flat_map(History::buffers) {
-            let state = inspect(buffer.as_tch())?;
-            expect_alike((leaf, &facts), (buffer.device(), &state))?;
-            operands.push(state);
-        }
-        let (&Duty::Train(rule), true) = (duty, facts.trainable && facts.has_gradient) else {
-            return Ok(None);
-        };
-        let settings = &self.settings.rules[rule];
-        operands[1] = inspect_gradient(leaf.tch)?;
-        expect_updatable(&facts, &operands[1], settings.method)?;
-        let (step, source) = match history {
-            Some(history) => {
-                let (count, checked) =
-                    (counter(history.step.0.as_tch())?, Checked::new(&operands, settings));
-                (next_step(count.get())?, Source::Kept { history, count, checked })
+    fn find_due<'a, M: Parameters + ?Sized>(&self, model: &'a mut M) -> Result<Vec<Due<'a>>> {
+        let (mut pairing, mut due) = (Pairing::new(self), Vec::with_capacity(self.slots.len()));
+        let mut first_trainable = None;
+        each_tensor_mut(model, |at, leaf| {
+            let leaf = LeafRef { tch: leaf.tch, device: leaf.device, spec: leaf.spec };
+            let Some((slot, facts)) = pairing.slot(at, leaf)? else { return Ok(()) };
+            if let Some(note) = facts.note() {
+                note.set_independent();
+                note.expect_shown().and_then(|()| note.expect_no_lost_gradient())?;
             }
-            None => (1, Source::Started(Box::new(History::new(leaf, settings)?))),
+            let gradient = autograd::gradient(leaf.tch, &facts)?;
+            let (Duty::Train(rule), true) = (self.slots[slot].duty, facts.trainable) else {
+                return Ok(());
+            };
+            first_trainable.get_or_insert(slot);
+            due.extend(gradient.map(|gradient| Due { leaf, facts, gradient, slot, rule }));
+            Ok(())
+        })?;
+        pairing.finish()?;
+        if !due.is_empty() {
+            return Ok(due);
+        }
+        let (message, path) = match first_trainable {
+            Some(slot) => (
+                "it has no gradient, and nor has any other parameter: call `backward` first, on a loss that \
+                 comes from this model and not from a copy of it",
+                &*self.slots[slot].path,
+            ),
+            None => ("every parameter is frozen or excluded, so there is nothing to step", ""),
         };
-        let addresses = facts.addresses()?;
-        Ok(Some(Due { parameter: leaf.tch, slot, rule, step, addresses, source }))
+        Err(Error::new(ErrorKind::Invalid, message).at(path))
     }
 
-    fn update(&self, due: &[Due<'_>], lr: f64) -> Result<()> {
-        let rule = |due: &Due<'_>| {
-            let rule = self.settings.rules[due.rule];
-            Rule { lr: lr * rule.lr, ..rule }
+    fn blame(&self, due: &Due<'_>) -> impl Fn(Error) -> Error {
+        let path = &self.slots[due.slot].path;
+        move |error| error.at(path)
+    }
+
+    /// New state for each parameter that has none yet, or none for the dtype that it now has.
+    fn start_histories(&self, due: &[Due<'_>]) -> Result<Vec<Option<History>>> {
+        let start = |due: &Due<'_>| {
+            let (old, rule) =
+                (self.slots[due.slot].history.as_ref(), &self.settings.rules[due.rule]);
+            expect_updatable(&due.facts, rule.method, &inspect(&due.gradient)?)?;
+            if old.is_some_and(|old| old.suits(&due.facts)) {
+                return Ok(None);
+            }
+            for buffer in old.iter().flat_map(|old| old.buffers()) {
+                expect_alike(
+                    (due.leaf, &due.facts),
+                    (buffer.device(), &inspect(buffer.as_tch())?),
+                )?;
+            }
+            History::for_parameter(due.leaf, rule, old).map(Some)
         };
-        let at = |due: &Due<'_>| {
-            let path = &self.slots.0[due.slot].path;
-            move |error: Error| error.at(path)
-        };
-        let (mut batches, mut singles) = (FxHashMap::default(), Vec::new());
-        for (due, overlaps) in due.iter().zip(overlapping(due)) {
-            match due.source {
-                _ if due.addresses.is_empty() => {}
-                Source::Kept { checked: Some(checked), .. } if !overlaps => {
-                    match batches.entry((due.rule, due.step, checked.kind, checked.device)) {
-                        Entry::Occupied(batch) => batch.into_mut(),
-                        Entry::Vacant(new) => new.insert(Batch::new(rule(due), due.step, checked)?),
-                    }
-                    .push(checked);
+        let started = due.iter().map(|due| start(due).map_err(self.blame(due)));
+        History::pack_small(started.collect::<Result<_>>()?)
+    }
+
+    /// Writes the parameters and their state. Returns the number of the step that each has taken.
+    fn update(&self, due: &[Due<'_>], started: &[Option<History>], lr: f64) -> Result<Vec<i64>> {
+        let (mut updates, mut steps) = (Updates::default(), Vec::with_capacity(due.len()));
+        for ((due, started), overlaps) in due.iter().zip(started).zip(overlapping(due)?) {
+            let history =
+                started.as_ref().or(self.slots[due.slot].history.as_ref()).expect("it is started");
+            let mut add = || {
+                let mut operands = Operands::new();
+                operands
+                    .extend([(due.leaf.tch, due.facts), (&due.gradient, inspect(&due.gradient)?)]);
+                for buffer in history.buffers() {
+                    let state = inspect(buffer.as_tch())?;
+                    expect_alike((due.leaf, &due.facts), (buffer.device(), &state))?;
+                    operands.push((buffer.as_tch(), state));
                 }
-                _ => singles.push((due, due.alone(rule(due)).map_err(at(due))?)),
-            }
+                let (rule, step) = (self.settings.rules[due.rule], next_step(history.step.get())?);
+                steps.push(step);
+                updates.add(
+                    &operands,
+                    (due.rule, Rule { lr: lr * rule.lr, ..rule }),
+                    step,
+                    overlaps,
+                )
+            };
+            add().map_err(self.blame(due))?;
         }
-        let singles =
-            singles.iter().map(|(due, alone)| Ok((due, alone, alone.batch(rule(due), due.step)?)));
-        let singles = singles.collect::<Result<Vec<_>>>()?;
-
-        // All memory is allocated by now, so running out of it has changed nothing.
-        batches.into_values().try_for_each(Batch::run)?;
-        singles.into_iter().try_for_each(|(due, alone, batch)| alone.run(batch).map_err(at(due)))
+        updates.run()?;
+        Ok(steps)
     }
-}
-
-fn inspect_all<'a>(
-    tensors: impl IntoIterator<Item = &'a tch::Tensor>,
-) -> Result<Operands<Facts<'a>>> {
-    let mut facts = Operands::new();
-    for tensor in tensors {
-        facts.push(inspect(tensor)?);
-    }
-    Ok(facts)
 }
 
 fn next_step(taken: i64) -> Result<i64> {
@@ -166,7 +142,8 @@ fn next_step(taken: i64) -> Result<i64> {
     Err(Error::new(ErrorKind::Invalid, message))
 }
 
-fn expect_updatable(parameter: &Facts<'_>, gradient: &Facts<'_>, method: Method) -> Result<()> {
+fn expect_updatable(parameter: &Facts<'_>, method: Method, gradient: &Facts<'_>) -> Result<()> {
+    parameter.expect_writable()?;
     let kind = parameter.kind()?;
     let mut axes = parameter.sizes().iter().zip(parameter.strides());
     let fault = if !dtype::is_float(kind) {
@@ -189,57 +166,13 @@ fn expect_updatable(parameter: &Facts<'_>, gradient: &Facts<'_>, method: Method)
 
 /// Which parameters share memory with another, such as a weight and a parameter made from its
 /// transpose. Those are updated one after the other, as in PyTorch.
-fn overlapping(due: &[Due<'_>]) -> Vec<bool> {
-    let spans = due.iter().map(|due| due.addresses.start as i64..due.addresses.end as i64);
+fn overlapping(due: &[Due<'_>]) -> Result<Vec<bool>> {
+    let span = |(due, index): (&Due<'_>, usize)| {
+        let Range { start, end } = due.facts.addresses()?;
+        Ok((start as i64..end as i64, index))
+    };
     let mut overlaps = vec![false; due.len()];
-    crate::transfer::sweep(spans.zip(0..).collect(), |a, b| {
-        (overlaps[a], overlaps[b]) = (true, true)
-    });
-    overlaps
-}
-
-/// One parameter whose operands the kernel may not be able to take as they are.
-struct Alone {
-    operands: Operands<tch::Tensor>,
-    stand_ins: Operands<tch::Tensor>,
-    /// The stand-ins are the operands' own elements, as vectors.
-    in_place: bool,
-}
-
-impl Alone {
-    fn new(mut operands: Operands<tch::Tensor>, rule: Rule) -> Result<Self> {
-        operands[1] = operands[1].f_to_dense(None, false)?;
-        let facts = inspect_all(&operands)?;
-        let (own, device) = (facts[0].kind()?, facts[0].device()?);
-        let kind = rule.working_kind(own, device);
-        // Tensors that are all laid out alike, as in channels-last, can be updated as vectors.
-        let in_place =
-            kind == own && facts.iter().all(|f| f.dense && f.strides() == facts[0].strides());
-        let stand_in = |facts: &Facts<'_>| match in_place {
-            true => facts.flat(),
-            false => Ok(tch::Tensor::f_empty(facts.sizes(), (kind, device.into()))?),
-        };
-        let stand_ins = facts.iter().map(stand_in).collect::<Result<_>>()?;
-        drop(facts);
-        Ok(Self { operands, stand_ins, in_place })
-    }
-
-    fn batch(&self, rule: Rule, step: i64) -> Result<Batch<'_>> {
-        let checked =
-            Checked::new(&inspect_all(&self.stand_ins)?, &rule).expect("stand-ins suit the kernel");
-        let mut batch = Batch::new(rule, step, checked)?;
-        batch.push(checked);
-        Ok(batch)
-    }
-
-    fn run(&self, batch: Batch<'_>) -> Result<()> {
-        if self.in_place {
-            return batch.run().and_then(|()| autograd::mark_written(&self.operands[0]));
-        }
-        let pairs = || self.operands.iter().zip(&self.stand_ins);
-        pairs().try_for_each(|(tensor, stand_in)| stand_in.shallow_clone().f_copy_(tensor))?;
-        batch.run()?;
-        let mut written = pairs().enumerate().filter(|(index, _)| *index != 1);
-        written.try_for_each(|(_, (tensor, values))| Ok(tensor.f_detach()?.f_copy_(values)?))
-    }
+    let spans = due.iter().zip(0..).map(span).collect::<Result<_>>()?;
+    crate::transfer::sweep(spans, |a, b| (overlaps[a], overlaps[b]) = (true, true));
+    Ok(overlaps)
 }

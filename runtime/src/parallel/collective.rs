@@ -1,51 +1,47 @@
-//! How replicas exchange tensors.
+//! How ranks exchange tensors.
 
 use crate::error::Result;
 
-/// The two exchanges that data parallelism needs. Every process makes the same calls in one order.
-pub(super) trait Collective: Send {
-    /// Each bucket has a contiguous tensor from each replica in this process. Leaves in the first
-    /// their sum over all replicas of all processes.
-    fn sum(&mut self, buckets: &[Vec<&tch::Tensor>]) -> Result<()>;
-
-    /// Gives a contiguous host tensor the value that it has in the process `root`.
-    fn broadcast(&mut self, tensor: &tch::Tensor, root: usize) -> Result<()>;
+/// How the ranks' values of an element become one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reduction {
+    Sum,
+    Min,
+    Max,
 }
 
-/// The replicas of a process that runs alone.
-pub(super) struct Local;
+/// The two exchanges that data parallelism needs. Every process makes the same calls in one order.
+pub(super) trait Collective: Send {
+    /// Replaces each contiguous tensor with its reduction over all ranks.
+    fn reduce(&mut self, tensors: &[(&tch::Tensor, Reduction)]) -> Result<()>;
 
-impl Collective for Local {
-    fn sum(&mut self, buckets: &[Vec<&tch::Tensor>]) -> Result<()> {
-        for bucket in buckets {
-            let mut total = bucket[0].shallow_clone();
-            for part in &bucket[1..] {
-                drop(total.f_add_(&part.f_to_device(total.device())?)?);
-            }
-        }
-        Ok(())
-    }
-
-    fn broadcast(&mut self, _: &tch::Tensor, _: usize) -> Result<()> {
-        Ok(())
-    }
+    /// Gives a vector of bytes on the host the value that it has in the process `root`.
+    fn broadcast(&mut self, bytes: &tch::Tensor, root: usize) -> Result<()>;
 }
 
 #[cfg(feature = "distributed")]
 impl Collective for crate::sys::group::Group {
-    fn sum(&mut self, buckets: &[Vec<&tch::Tensor>]) -> Result<()> {
-        Local.sum(buckets)?;
-        let on_host = buckets.iter().map(|bucket| bucket[0].f_to_device(tch::Device::Cpu));
-        let on_host = on_host.collect::<Result<Vec<_>, _>>()?;
-        Self::sum(self, &on_host)?;
-        // A bucket that is on the host is its own copy, and libtorch then does nothing.
-        buckets
-            .iter()
-            .zip(&on_host)
-            .try_for_each(|(bucket, sum)| Ok(bucket[0].shallow_clone().f_copy_(sum)?))
+    fn reduce(&mut self, tensors: &[(&tch::Tensor, Reduction)]) -> Result<()> {
+        use crate::sys::group::Operation;
+
+        let on_host = |&(tensor, reduction): &(&tch::Tensor, _)| {
+            let operation = match reduction {
+                Reduction::Sum => Operation::Sum,
+                Reduction::Min => Operation::Min,
+                Reduction::Max => Operation::Max,
+            };
+            Ok((tensor.f_to_device(tch::Device::Cpu)?, operation))
+        };
+        let on_host = tensors.iter().map(on_host).collect::<Result<Vec<_>>>()?;
+        Self::reduce(self, &on_host)?;
+        // A tensor that is on the host is its own copy, and libtorch then does nothing.
+        let mut pairs = tensors.iter().zip(&on_host);
+        pairs.try_for_each(|((tensor, _), (reduced, _))| {
+            Ok(tensor.shallow_clone().f_copy_(reduced)?)
+        })
     }
 
-    fn broadcast(&mut self, tensor: &tch::Tensor, root: usize) -> Result<()> {
-        Self::broadcast(self, tensor, root)
+    fn broadcast(&mut self, bytes: &tch::Tensor, root: usize) -> Result<()> {
+        Self::broadcast(self, bytes, root)
     }
 }

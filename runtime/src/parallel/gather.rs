@@ -6,12 +6,13 @@ use super::Divisible;
 use super::shards::Join;
 use crate::device::Device;
 use crate::dtype;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, printable};
 use crate::moves::{Rewrite, Staging, ToDevice};
 use crate::sys::inspect::{Id, inspect};
 use crate::transfer::allocate;
 use crate::tree::{
-    Copying, Cut, Moves, Node, NodeMut, Path, Request, Retag, Role, Walk, batch_axis, each_tensor,
+    Copying, Cut, Moves, Node, NodeMut, Path, Plain, Request, Retag, Role, Walk, batch_axis,
+    each_tensor,
 };
 
 /// A device on which `Shards`, a tuple of up to 8 or a `Vec`, can be joined.
@@ -25,15 +26,24 @@ pub trait GatherFrom<Shards>: Device {
     type Whole;
 
     #[doc(hidden)]
-    fn whole(self, shards: &Shards) -> Result<Self::Whole>;
+    fn whole(self, shards: &Shards, origin: Origin) -> Result<Self::Whole>;
+}
+
+/// Where shards come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// A scatter, which copies to every shard what has no rows.
+    Scatter,
+    /// A closure on each replica. What has no rows there, such as a count, is only one shard's.
+    Replicas,
 }
 
 #[diagnostic::do_not_recommend]
 impl<D: Device, X: Divisible<D>> GatherFrom<Vec<X>> for D {
     type Whole = X::Shard;
 
-    fn whole(self, shards: &Vec<X>) -> Result<X::Shard> {
-        let mut joiner = Joiner::new(self);
+    fn whole(self, shards: &Vec<X>, origin: Origin) -> Result<X::Shard> {
+        let mut joiner = Joiner::new(self, origin);
         shards.iter().try_for_each(|shard| joiner.add(shard))?;
         joiner.finish()
     }
@@ -43,7 +53,7 @@ impl<D: Device, X: Divisible<D>> GatherFrom<Vec<X>> for D {
 impl<D: Device, X: ToDevice> GatherFrom<(X,)> for D {
     type Whole = X::On<D>;
 
-    fn whole(self, shards: &(X,)) -> Result<X::On<D>> {
+    fn whole(self, shards: &(X,), _: Origin) -> Result<X::On<D>> {
         shards.0.to_device(self)
     }
 }
@@ -73,8 +83,8 @@ macro_rules! tuples {
         {
             type Whole = <(A, B, $($shard,)*) as Joined<D>>::Out;
 
-            fn whole(self, shards: &(A, B, $($shard,)*)) -> Result<Self::Whole> {
-                let mut joiner = Joiner::new(self);
+            fn whole(self, shards: &(A, B, $($shard,)*), origin: Origin) -> Result<Self::Whole> {
+                let mut joiner = Joiner::new(self, origin);
                 joiner.add::<A>(&shards.0)?;
                 joiner.add::<B>(&shards.1)?;
                 $(joiner.add::<$shard>(&shards.$index)?;)*
@@ -106,12 +116,21 @@ struct Joiner<Whole> {
     request: Request<'static>,
     shards: Vec<Whole>,
     fields: Vec<Field>,
+    plain: Vec<Plain>,
+    origin: Origin,
 }
 
 impl<Whole: Walk<Moves>> Joiner<Whole> {
-    fn new(device: impl Device) -> Self {
+    fn new(device: impl Device, origin: Origin) -> Self {
         let request = Request { cut: Cut::Joining, ..Request::to(device, Copying::IfNeeded) };
-        Self { staging: Staging::default(), request, shards: Vec::new(), fields: Vec::new() }
+        Self {
+            staging: Staging::default(),
+            request,
+            shards: Vec::new(),
+            fields: Vec::new(),
+            plain: Vec::new(),
+            origin,
+        }
     }
 
     fn add<X: Walk<Moves>>(&mut self, shard: &X) -> Result<()>
@@ -128,7 +147,16 @@ impl<Whole: Walk<Moves>> Joiner<Whole> {
         shard.walk(&Path::ROOT, &mut |at, node| {
             let axis = match node {
                 Node::Tensor(leaf) => {
-                    batch_axis(leaf, shapes.next().flatten(), at).map_err(|error| error.at(at))?
+                    let axis = batch_axis(leaf, shapes.next().flatten(), at)
+                        .map_err(|error| error.at(at))?;
+                    if axis.is_none()
+                        && self.origin == Origin::Replicas
+                        && !at.is_whole()
+                        && leaf.tch.defined()
+                    {
+                        return Err(no_rows().at(at));
+                    }
+                    axis
                 }
                 Node::Rows(_) => None,
                 Node::Custom { .. } => return Ok(()),
@@ -137,10 +165,17 @@ impl<Whole: Walk<Moves>> Joiner<Whole> {
             Ok(())
         })?;
 
+        let plain = self.staging.take_plain();
+        if let Some(result) =
+            plain.iter().find(|plain| plain.unmarked && self.origin == Origin::Replicas)
+        {
+            return Err(no_rows().at(&result.path));
+        }
+
         let number = self.shards.len();
         self.shards.push(retagged);
         if number == 0 {
-            self.fields = fields;
+            (self.fields, self.plain) = (fields, plain);
             return Ok(());
         }
         let missing = |from: &[Field], among: &[Field]| {
@@ -158,7 +193,7 @@ impl<Whole: Walk<Moves>> Joiner<Whole> {
             .iter_mut()
             .zip(fields)
             .for_each(|(known, field)| known.axis = known.axis.or(field.axis));
-        Ok(())
+        compare(&self.plain, &plain, number)
     }
 
     fn finish(mut self) -> Result<Whole> {
@@ -177,7 +212,7 @@ impl<Whole: Walk<Moves>> Joiner<Whole> {
         for shard in &mut self.shards {
             let mut columns = columns.iter_mut();
             shard.walk_mut(&Path::ROOT, &mut |_, node| {
-                if !matches!(node, NodeMut::Mode(_)) {
+                if matches!(node, NodeMut::Tensor(_) | NodeMut::Rows(_)) {
                     columns.next().expect("the walks meet the same nodes").push(node);
                 }
                 Ok(())
@@ -191,6 +226,35 @@ impl<Whole: Walk<Moves>> Joiner<Whole> {
     }
 }
 
+fn no_rows() -> Error {
+    let message = "it has no rows, so the result would hold one replica's value: return a value for each \
+                   row and reduce them afterwards, or, if it is the same for any rows, make it a field \
+                   marked `#[typetorch(copy)]`";
+    Error::new(ErrorKind::Shape, message)
+}
+
+/// Fails unless shard `number` has the plain data of the `first`.
+fn compare(first: &[Plain], other: &[Plain], number: usize) -> Result<()> {
+    let same = first.iter().zip(other).take_while(|(a, b)| a == b).count();
+    let (path, message) = match (first.get(same), other.get(same)) {
+        (None, None) => return Ok(()),
+        (Some(a), Some(b)) if a.path == b.path => {
+            let [ours, theirs] = [a, b].map(|plain| {
+                printable(&plain.text[..plain.text.floor_char_boundary(80)]).to_string()
+            });
+            let fix =
+                "of plain data, a gather joins only a list in a field marked `#[typetorch(split)]`";
+            (&a.path, format!("it is {ours} in shard 0 and {theirs} in shard {number}: {fix}"))
+        }
+        (Some(a), b) => {
+            let extra = b.filter(|_| other.len() > first.len()).unwrap_or(a);
+            (&extra.path, format!("only one of shards 0 and {number} has it"))
+        }
+        (None, Some(b)) => (&b.path, format!("only one of shards 0 and {number} has it")),
+    };
+    Err(Error::new(ErrorKind::Shape, message).at(path))
+}
+
 /// The results so far by the tensors that went into them, which are kept so that no id is reused.
 type Memo = FxHashMap<(Vec<Id>, Option<usize>), (tch::Tensor, Vec<tch::Tensor>)>;
 
@@ -201,7 +265,7 @@ fn join(column: Vec<NodeMut<'_>>, axis: Option<usize>, memo: &mut Memo) -> Resul
         match node {
             NodeMut::Tensor(leaf) => tensors.push(leaf),
             NodeMut::Rows(rows) => lists.push(rows),
-            NodeMut::Mode(_) => {}
+            NodeMut::Mode(_) | NodeMut::Growing(_) => {}
         }
     }
     match (&mut tensors[..], &mut lists[..]) {

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, str::FromStr, time::Duration};
 
-use super::collective::{Collective, Local};
+use super::collective::Collective;
 use crate::error::{Error, ErrorKind, Result};
 
 /// This process's place in its job.
@@ -32,10 +32,10 @@ fn required<T: FromStr<Err: Display>>(name: &str) -> Result<T> {
     })
 }
 
-pub(super) fn join(timeout: Duration) -> Result<(Place, Box<dyn Collective>)> {
+pub(super) fn join(timeout: Duration) -> Result<(Place, Option<Box<dyn Collective>>)> {
     let size = variable("WORLD_SIZE")?.unwrap_or(1);
     if size == 1 {
-        return Ok((Place { rank: 0, size, local_rank: 0 }, Box::new(Local)));
+        return Ok((Place { rank: 0, size, local_rank: 0 }, None));
     }
     let rank = required("RANK")?;
     if rank >= size {
@@ -45,7 +45,7 @@ pub(super) fn join(timeout: Duration) -> Result<(Place, Box<dyn Collective>)> {
         ));
     }
     let place = Place { rank, size, local_rank: variable("LOCAL_RANK")?.unwrap_or(0) };
-    Ok((place, connect(place, timeout)?))
+    Ok((place, Some(connect(place, timeout)?)))
 }
 
 #[cfg(not(feature = "distributed"))]
@@ -59,7 +59,7 @@ fn connect(place: Place, _: Duration) -> Result<Box<dyn Collective>> {
 
 #[cfg(feature = "distributed")]
 fn connect(Place { rank, size, .. }: Place, timeout: Duration) -> Result<Box<dyn Collective>> {
-    use crate::sys::group::{Group, Rendezvous};
+    use crate::sys::group::{Group, Store};
 
     let (host, port): (String, u16) = (required("MASTER_ADDR")?, required("MASTER_PORT")?);
     let agent_store = variable::<String>("TORCHELASTIC_USE_AGENT_STORE")?
@@ -70,25 +70,15 @@ fn connect(Place { rank, size, .. }: Place, timeout: Duration) -> Result<Box<dyn
     let interfaces = variable::<String>("GLOO_SOCKET_IFNAME")?
         .or(one_machine.then(|| loopback.into()))
         .unwrap_or_default();
-    let rendezvous = Rendezvous {
-        hosts_store: rank == 0 && !agent_store,
-        prefix: format!(
-            "typetorch/{}",
-            variable::<u64>("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0)
-        ),
-        interface: interfaces.split(',').next().unwrap_or_default().trim().into(),
-        host,
-        port,
-        rank,
-        size,
-        timeout,
+    let interface = interfaces.split(',').next().unwrap_or_default().trim();
+    let join = || {
+        let store = Store::connect(&host, port, rank == 0 && !agent_store, timeout)?;
+        let prefix = super::rendezvous::fresh_prefix(&store, rank, size, timeout)?;
+        Group::join(&store, &prefix, interface, (rank, size), timeout)
     };
-    let group = Group::join(&rendezvous).map_err(|error| {
-        let message = format!(
-            "rank {rank} of {size} could not join the others at {}:{port}: {error}",
-            rendezvous.host
-        );
+    Ok(Box::new(join().map_err(|error| {
+        let message =
+            format!("rank {rank} of {size} could not join the others at {host}:{port}: {error}");
         Error::new(ErrorKind::Replica, message)
-    })?;
-    Ok(Box::new(group))
+    })?))
 }

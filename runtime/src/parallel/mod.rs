@@ -2,25 +2,35 @@
 
 // Scatter and gather.
 mod gather;
+mod items;
 mod scatter;
 mod shards;
 
 // Processes, and what they exchange.
 mod collective;
 mod launch;
+#[cfg(feature = "distributed")]
+mod rendezvous;
+mod vote;
 mod world;
 
 // The data-parallel runner.
+mod agreement;
+mod backward;
 mod buckets;
-mod buffers;
-mod crew;
+mod gradient;
 mod layout;
 mod loss;
+mod merge;
+mod replicas;
+mod revisions;
 mod runner;
+mod threads;
 mod training;
 mod worker;
 
 pub use gather::GatherFrom;
+pub use items::Items;
 pub use loss::Loss;
 pub use runner::{DataParallel, Failure};
 pub use scatter::{Divisible, Scatter, ScatterTo};

@@ -1,29 +1,24 @@
-//! The data-parallel runner: its replicas, and running a closure on all of them.
+//! `DataParallel`: the calls that users make.
 
-use std::cell::Cell;
-use std::hash::BuildHasher;
-
-use super::crew::Crew;
+use super::agreement::{self, Agreed};
+use super::gradient::Accumulated;
 use super::layout::Layout;
-use super::scatter::{over_list, share};
-use super::training::Progress;
-use super::worker::Worker;
-use super::{Divisible, GatherFrom, World};
+use super::merge::Merged;
+use super::replicas::{Job, On, Replicas};
+use super::threads::ReplicaThreads;
+use super::{Divisible, GatherFrom, Loss, World};
 use crate::device::{AnyDevice, Device, Replica};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::{ToDevice, transfer};
+use crate::moves::ToDevice;
+use crate::optim::Optimizer;
+use crate::parameters::Parameters;
 use crate::shape::Shape;
-use crate::sys::autograd::recording;
-use crate::sys::generator::Reseeded;
+use crate::sys::autograd::{clear_gradient, recording};
 use crate::tensor::Tensor;
-use crate::tree::{Copying, Request};
 
 /// Any error of a replica's closure, so that `?` works in it.
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
-
-/// A value as a replica's closure sees it.
-pub(super) type On<'id, X> = <X as ToDevice>::On<Replica<'id>>;
 
 /// Runs a model on several devices, and under `torchrun` in several processes, with the results
 /// of one device.
@@ -48,19 +43,17 @@ pub(super) type On<'id, X> = <X as ToDevice>::On<Replica<'id>>;
 /// # Ok::<(), typetorch::Error>(())
 /// ```
 pub struct DataParallel<M> {
-    pub(super) model: M,
-    /// The model has been lent out, so anything in it may have changed.
-    lent: Cell<bool>,
-    pub(super) layout: Layout,
-    pub(super) workers: Vec<Worker>,
-    pub(super) crew: Crew,
-    pub(super) world: World,
-    /// The batches accumulated since the last step.
-    pub(super) progress: Option<Progress>,
+    model: M,
+    replicas: Replicas,
+    threads: ReplicaThreads,
+    world: World,
+    /// The batches since the last step. The parameters' notes say whether those still count.
+    accumulated: Option<Accumulated>,
 }
 
 impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
     /// Moves `model` to the first of `devices`, and replicates it on all. A device may be repeated.
+    /// Gradients that the model has are dropped.
     ///
     /// It [joins](World::join) the job that the process is part of, if any. Every rank then starts
     /// from rank 0's weights, and refuses a model of another structure.
@@ -70,6 +63,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         D: Device,
     {
         let world = World::join()?;
+        world.begin("`DataParallel::new`", &mut [])?;
         let devices: Vec<_> = devices.as_ref().iter().map(|device| device.to_any()).collect();
         let prepare = || {
             if devices.len() > 1 && devices.contains(&AnyDevice::Mps) {
@@ -80,28 +74,30 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             let none =
                 || Error::new(ErrorKind::Invalid, "data parallelism needs at least one device");
             let model = model.into_device(*devices.first().ok_or_else(none)?)?;
-            Ok((Layout::of(&model)?, model))
+            let layout = Layout::of(&model)?;
+            layout.trainable().try_for_each(|(_, entry)| clear_gradient(&entry.tensor))?;
+            Ok((layout, model))
         };
         let (layout, model) = world.agree(prepare())?;
         if world.size() > 1 {
-            layout.compare(&world)?;
-            layout.broadcast(&world)?;
+            agreement::compare_layouts(&layout, &world)?;
+            agreement::start_from_rank_0(&layout, &world)?;
         }
-        let started = workers(&model, &layout, &devices)
-            .and_then(|workers| Ok((workers, Crew::new(devices)?)));
-        let (workers, crew) = world.agree(started)?;
-        Ok(Self { model, lent: Cell::new(false), layout, workers, crew, world, progress: None })
+        let started = Replicas::new(layout, &devices)
+            .and_then(|replicas| Ok((replicas, ReplicaThreads::new(devices)?)));
+        let (mut replicas, threads) = world.agree(started)?;
+        replicas.agreed = Agreed::at(&replicas.revisions);
+        Ok(Self { model, replicas, threads, world, accumulated: None })
     }
 
-    /// The model, to save it or to make its optimizer.
+    /// The model, to save it or to make its optimizer. The replicas follow any write to its tensors,
+    /// also through a handle that is kept.
     pub fn model(&self) -> &M {
-        self.lent.set(true);
         &self.model
     }
 
     /// The model, to load, freeze, clip or switch it. The replicas follow at the next call.
     pub fn model_mut(&mut self) -> &mut M {
-        self.lent.set(true);
         &mut self.model
     }
 
@@ -113,6 +109,57 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
     /// The processes that train together.
     pub fn world(&self) -> &World {
         &self.world
+    }
+
+    /// One training step: [`backward`](Self::backward), then the optimizer's step.
+    ///
+    /// If a replica fails or panics, on any rank, the error names its device. After any error the
+    /// weights and buffers are as they were.
+    pub fn step<X, F>(&mut self, optimizer: &mut impl Optimizer, batch: &X, loss: F) -> Result<f64>
+    where
+        M: Parameters,
+        X: Divisible<Shard: Send>,
+        F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Loss, Failure>
+            + Sync,
+    {
+        let (Accumulated { totals, used }, merged) = self.train(batch, loss, true)?;
+        if used.contains(&true)
+            && let Err(error) = optimizer.step(&mut self.model)
+        {
+            // The step's own error is the one to report.
+            let _ = merged.undo(&self.replicas.layout);
+            return Err(error);
+        }
+        Ok(totals.loss / totals.divisor())
+    }
+
+    /// Runs `loss` and its backward pass on each replica's shard of `batch`, and gives the model
+    /// the gradient that one device would have for all the rows: those of every rank, and of the
+    /// batches [accumulated](Self::accumulate) before. Returns their loss, or 0 if there are none.
+    pub fn backward<X, F>(&mut self, batch: &X, loss: F) -> Result<f64>
+    where
+        X: Divisible<Shard: Send>,
+        F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Loss, Failure>
+            + Sync,
+    {
+        let (Accumulated { totals, .. }, _) = self.train(batch, loss, true)?;
+        Ok(totals.loss / totals.divisor())
+    }
+
+    /// As [`backward`](Self::backward), but the next batch adds to the gradient. Returns the loss so
+    /// far. A failure, `clear_gradients` and an optimizer's step each end the accumulation.
+    ///
+    /// Several ranks exchange nothing large until the last batch, which goes to `backward` or
+    /// [`step`](Self::step). Until then, to read, clip or step on their gradient is an error.
+    pub fn accumulate<X, F>(&mut self, batch: &X, loss: F) -> Result<f64>
+    where
+        X: Divisible<Shard: Send>,
+        F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Loss, Failure>
+            + Sync,
+    {
+        let (accumulated, _) = self.train(batch, loss, false)?;
+        let totals = self.accumulated.insert(accumulated).totals;
+        Ok(totals.loss / totals.divisor())
     }
 
     /// Runs `forward` on each replica's shard of `batch`, without gradients, and gathers the
@@ -146,103 +193,55 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Y, Failure> + Sync,
     {
         self.follow_model()?;
+        let job = Job { threads: &self.threads, world: &self.world };
         // With no rows at all, the first replica still runs, so that the result has its shape.
-        let results = self.run(batch, 1, |worker, model, shard, _| {
-            recording(false, || forward(worker.device, model, shard)).map_err(from_closure)
-        })?;
-        self.crew.devices[0].whole(&results.into_iter().map(|(result, _)| result).collect())
+        let results =
+            self.replicas.run(job, (&self.model, batch), 1, |_, worker, model, shard, _| {
+                recording(false, || forward(worker.device, model, shard)).map_err(from_closure)
+            })?;
+        self.threads.devices[0].whole(&results, super::gather::Origin::Replicas)
     }
 
-    /// Brings the replicas up to date with whatever was done to the model.
-    pub(super) fn follow_model(&mut self) -> Result<()> {
-        if self.lent.get() && !self.layout.fits(&self.model)? {
-            if self.progress.take().is_some() {
-                let message = "a tensor of the model was replaced, frozen or unfrozen while gradients were \
-                               accumulating, so they were dropped: do that after the step";
-                return Err(Error::new(ErrorKind::Invalid, message));
-            }
-            let layout = Layout::of(&self.model)?;
-            (self.workers, self.layout) =
-                (workers(&self.model, &layout, &self.crew.devices)?, layout);
-        } else if self.lent.get() {
-            self.workers.iter_mut().for_each(|worker| worker.stale = true);
-        }
-        self.lent.set(false);
-        Ok(())
-    }
-
-    /// Runs `work` on each replica that gets rows of `batch`, and on the first `at_least` in any
-    /// case. Returns their results, each with its number of rows.
-    pub(super) fn run<X: Divisible<Shard: Send>, O: Send>(
+    /// Adds `batch` to the gradient, as the `last` of its step or not.
+    fn train<X: Divisible<Shard: Send>>(
         &mut self,
         batch: &X,
-        at_least: usize,
-        work: impl Fn(&mut Worker, &On<'static, M>, On<'static, X::Shard>, Part) -> Result<O> + Sync,
-    ) -> Result<Vec<(O, usize)>> {
-        let (home, count) = (self.crew.devices[0], self.workers.len());
-        let _reseeded = self.reseed()?;
-        let (shards, rows) = over_list(batch, &self.crew.devices, Copying::IfNeeded)?;
-        let mut inputs = Vec::with_capacity(count);
-        for (index, (worker, shard)) in self.workers.iter_mut().zip(shards).enumerate() {
-            let part = Part { rows: share(rows, index, count).len(), of: rows };
-            let runs = part.rows > 0 || index < at_least;
-            inputs.push(if runs {
-                Some((worker.replica(&self.model)?, worker, shard, part))
-            } else {
-                None
-            });
-        }
-        let results = self.crew.run(inputs, |input| {
-            let Some((replica, worker, shard, part)) = input else { return Ok(None) };
-            worker.refresh(home)?;
-            let result = work(
-                worker,
-                &replica,
-                transfer(&shard, Request::to(worker.device, Copying::Never))?,
-                part,
-            )?;
-            Ok(Some((result, part.rows)))
-        })?;
-        Ok(results.into_iter().flatten().collect())
+        loss: impl Fn(Replica<'static>, &On<'static, M>, On<'static, X::Shard>) -> Result<Loss, Failure>
+        + Sync,
+        last: bool,
+    ) -> Result<(Accumulated, Merged)> {
+        let followed = self.follow_model();
+        let (job, earlier) =
+            (Job { threads: &self.threads, world: &self.world }, self.accumulated.take());
+        let pass = followed.and_then(|()| {
+            self.replicas.pass(job, (&self.model, batch), earlier, |device, model, shard| {
+                loss(device, model, shard).map_err(from_closure)
+            })
+        });
+        let call = if last { "`step` or `backward`" } else { "`accumulate`" };
+        let pass = self.replicas.agree(job, call, pass)?;
+        self.replicas.finish(job, pass, last)
     }
 
-    /// One `manual_seed` gives every GPU and every process the same random numbers, and so the same
-    /// dropout masks. For the length of a call, each generator gets a seed of its own.
-    fn reseed(&self) -> Result<Vec<Reseeded>> {
-        let physical =
-            |&device: &AnyDevice| if device.is_cpu() { AnyDevice::Cpu(0) } else { device };
-        let mut generators: Vec<_> = self.crew.devices.iter().map(physical).collect();
-        generators.sort_unstable();
-        generators.dedup();
-        if generators.len() == 1 && self.world.size() == 1 {
-            return Ok(Vec::new());
+    /// Makes the replicas anew if the model has other leaves than they were made for.
+    fn follow_model(&mut self) -> Result<()> {
+        if self.replicas.layout.fits(&self.model)? {
+            return Ok(());
         }
-        let drawn =
-            tch::Tensor::f_randint(i64::MAX, [1], tch::kind::INT64_CPU)?.f_int64_value(&[0])?;
-        let seed = |device| rustc_hash::FxBuildHasher.hash_one((drawn, self.world.rank(), device));
-        generators.into_iter().map(|device| Reseeded::new(device, seed(device))).collect()
+        if self.accumulated.take().is_some() && self.replicas.take_gradient()?.contains(&true) {
+            let message = "a tensor of the model was replaced, frozen or unfrozen while gradients were \
+                           accumulating, so they were dropped: do that after the step";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        self.replicas = Replicas::new(Layout::of(&self.model)?, &self.threads.devices)?;
+        Ok(())
     }
-}
-
-/// A shard's rows, and those of this process's whole batch.
-#[derive(Clone, Copy)]
-pub(super) struct Part {
-    pub rows: usize,
-    pub of: usize,
 }
 
 /// The replicas' results `Y`, joined.
 type Gathered<Y> = <AnyDevice as GatherFrom<Vec<Y>>>::Whole;
 
-fn workers<M: ToDevice>(model: &M, layout: &Layout, devices: &[AnyDevice]) -> Result<Vec<Worker>> {
-    devices
-        .iter()
-        .enumerate()
-        .map(|(index, &device)| Worker::new(model, layout, device, index == 0))
-        .collect()
-}
-
-pub(super) fn from_closure(failure: Failure) -> Error {
+fn from_closure(failure: Failure) -> Error {
     let causes =
         std::iter::successors(Some(&*failure as &dyn std::error::Error), |error| error.source());
     let text = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");

@@ -1,6 +1,6 @@
 //! Splitting a batch over devices.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
 use super::GatherFrom;
@@ -33,7 +33,7 @@ pub trait Scatter: Walk<Moves> + Sized {
 
     /// Joins a tuple or `Vec` of shards on `device`. The gradient flows back.
     fn gather<D: GatherFrom<Self>>(&self, device: D) -> Result<D::Whole> {
-        device.whole(self)
+        device.whole(self, super::gather::Origin::Scatter)
     }
 }
 
@@ -75,11 +75,18 @@ pub(super) struct Cutter {
     count: usize,
     /// The number of rows, and the first field that had them.
     rows: OnceCell<(usize, String)>,
+    /// Some field that is no tensor in a list has that many rows.
+    confirmed: Cell<bool>,
 }
 
 impl Cutter {
     pub fn new(count: usize) -> Self {
-        Self { staging: Staging::default(), count, rows: OnceCell::new() }
+        Self {
+            staging: Staging::default(),
+            count,
+            rows: OnceCell::new(),
+            confirmed: Cell::new(false),
+        }
     }
 
     pub fn cut<X, Shard: Retag<X>>(
@@ -88,8 +95,13 @@ impl Cutter {
         index: usize,
         request: Request<'_>,
     ) -> Result<Shard> {
-        let (count, known) = (self.count, &self.rows);
+        let (count, known, confirmed) = (self.count, &self.rows, &self.confirmed);
         let shard = |at: &Path<'_>, rows: usize| {
+            match at.list_len {
+                0 => confirmed.set(true),
+                len if len == rows && len > 1 => return Err(ambiguous_list()),
+                _ => {}
+            }
             let (expected, first) = known.get_or_init(|| (rows, at.to_string()));
             if rows != *expected {
                 let message = format!("it has {rows} rows, but `{first}` has {expected}");
@@ -102,6 +114,9 @@ impl Cutter {
 
     /// Copies the shards to their devices, and returns how many rows the batch has.
     pub fn finish(self, shards: &mut [&mut dyn Walk<Moves>]) -> Result<usize> {
+        if let Some((_, path)) = self.rows.get().filter(|_| !self.confirmed.get()) {
+            return Err(ambiguous_list().at(path));
+        }
         self.staging.settle(shards)?;
         self.rows.into_inner().map(|(rows, _)| rows).ok_or_else(|| {
             let message = "nothing in the value has rows to split: give its tensors a `Batch` axis, mark a field \
@@ -109,6 +124,12 @@ impl Cutter {
             Error::new(ErrorKind::Invalid, message)
         })
     }
+}
+
+fn ambiguous_list() -> Error {
+    let message = "its list could have an item for each row, or each tensor in it could have the rows: \
+                   make the list an `Items`, or give its tensors a `Batch` axis";
+    Error::new(ErrorKind::Shape, message)
 }
 
 /// A shard for each of `devices`, and how many rows the batch has.

@@ -1,83 +1,106 @@
 //! One replica's tensors, which outlive the calls that use them.
 //!
 //! For each call the model's structure is rebuilt around them, so that a replica always has the
-//! model's current mode and settings.
+//! model's current mode and settings. They are never the model's own, so its gradients are not
+//! theirs. But a parameter that no forward pass may write is not copied to the memory that it is in
+//! already: the replica's is another tensor on the same elements.
+
+use std::collections::BTreeMap;
 
 use super::buckets::Buckets;
 use super::layout::{Class, Layout};
+use super::revisions::Revisions;
 use crate::device::{AnyDevice, Device, Replica};
-use crate::error::Result;
-use crate::inventory::inventory;
+use crate::error::{Error, ErrorKind, Result};
 use crate::moves::{Staging, ToDevice, transfer};
 use crate::sealed::Token;
-use crate::sys::autograd::recording;
+use crate::sys::autograd::{clear_gradient, recording};
+use crate::sys::inspect::inspect;
 use crate::sys::stream::{self, queue_copies};
 use crate::transfer::writable;
-use crate::tree::{Copying, Moves, Path, Request, each_tensor_mut};
+use crate::tree::{Copying, Path, Request, each_tensor_mut};
 
 pub(super) struct Worker {
     /// Any lifetime would do: what matters is that the user's closure must accept them all.
     pub device: Replica<'static>,
-    leaves: Vec<tch::Tensor>,
-    /// Pairs of an own tensor and the model's, to copy from the second to the first.
-    parameters: Vec<(tch::Tensor, tch::Tensor)>,
-    buffers: Vec<(tch::Tensor, tch::Tensor)>,
-    /// The model's parameters may have changed since they were last copied.
-    pub stale: bool,
-    /// Pairs likewise, of the parameters that take gradients.
-    trainable: Vec<(tch::Tensor, tch::Tensor)>,
+    /// One for each entry of the layout.
+    pub leaves: Vec<tch::Tensor>,
+    copies: Vec<Copied>,
     /// Made at the first training step.
-    buckets: Option<Buckets>,
-    /// Gradients accumulate as a sum over items divided by this; 0 if there are none.
-    pub unit: f64,
+    pub buckets: Option<Buckets>,
+}
+
+/// A leaf that has elements of its own.
+struct Copied {
+    position: usize,
+    /// Handles for a copy into the replica's elements from the model's.
+    pair: (tch::Tensor, tch::Tensor),
+    /// The model's revision and the copy's version, when the two were last the same. `None` for a
+    /// writable leaf, since kernels write running statistics without counting it.
+    same_at: Option<(u64, u32)>,
 }
 
 impl Worker {
-    /// The first replica is on the model's device, and trains the model's own parameters. Its
-    /// buffers are copies like any other replica's, so that a failed step leaves no trace.
-    pub fn new<M: ToDevice>(
-        model: &M,
-        layout: &Layout,
-        device: AnyDevice,
-        first: bool,
-    ) -> Result<Self> {
-        let leaves = if first {
-            shared_leaves(layout)?
-        } else {
-            let copy = recording(false, || model.to_device(device))?;
-            inventory::<Moves>(&copy)?.into_iter().map(|entry| entry.tensor).collect()
-        };
-        let pairs = |classes: &[Class]| {
-            let positions = classes.iter().flat_map(|&class| layout.positions(class));
-            let pair = |position: usize| {
-                recording(false, || writable(&leaves[position], &layout.entries[position].tensor))
-            };
-            positions.map(pair).collect::<Result<Vec<_>>>()
-        };
-        Ok(Self {
-            device: Replica::assume(device, Token),
-            parameters: pairs(if first { &[] } else { &[Class::Trainable, Class::Frozen] })?,
-            buffers: pairs(&[Class::Buffer, Class::Transient])?,
-            trainable: layout
-                .positions(Class::Trainable)
-                .map(|leaf| {
-                    (leaves[leaf].shallow_clone(), layout.entries[leaf].tensor.shallow_clone())
-                })
-                .collect(),
-            leaves,
-            stale: false,
-            buckets: None,
-            unit: 0.0,
-        })
+    pub fn new(layout: &Layout, revisions: &Revisions, device: AnyDevice) -> Result<Self> {
+        let mut leaves: Vec<Option<tch::Tensor>> = layout.entries.iter().map(|_| None).collect();
+        let mut to_copy = BTreeMap::<AnyDevice, Vec<usize>>::new();
+        let mut followers = Vec::new();
+        for (position, entry) in layout.entries.iter().enumerate() {
+            let leader = &layout.entries[entry.leader];
+            let target = leader.pinned.unwrap_or(device);
+            if entry.pinned.unwrap_or(device) != target {
+                let message = format!(
+                    "it shares its elements with `{}`, and only one is pinned",
+                    leader.path
+                );
+                return Err(Error::new(ErrorKind::Tie, message).at(&entry.path));
+            }
+            if leader.writable || leader.tensor.device() != target.into() {
+                to_copy.entry(target).or_default().push(position);
+            } else if entry.class == Class::Follower {
+                followers.push((position, entry));
+            } else {
+                let alias = entry.tensor.f_detach()?;
+                leaves[position] =
+                    Some(alias.f_set_requires_grad(entry.class == Class::Trainable)?);
+            }
+        }
+        for (position, entry) in followers {
+            let of = |position: usize| leaves[position].as_ref().expect("it comes earlier");
+            let leaf = entry.tie.map(|first| Ok(of(first).shallow_clone()));
+            leaves[position] =
+                Some(leaf.unwrap_or_else(|| view_like(of(entry.leader), &entry.tensor))?);
+        }
+
+        let mut copies = Vec::new();
+        for (target, positions) in to_copy {
+            let original = |&position: &usize| layout.entries[position].tensor.shallow_clone();
+            let originals: Vec<_> = positions.iter().map(original).collect();
+            let request = Request::to(target, Copying::Always);
+            let copied: Vec<tch::Tensor> = recording(false, || transfer(&originals, request))?;
+            for (position, copy) in positions.into_iter().zip(copied) {
+                let entry = &layout.entries[position];
+                clear_gradient(&copy)?;
+                if entry.class != Class::Follower {
+                    let same_at = (revisions.numbers[position], inspect(&copy)?.version);
+                    let pair = recording(false, || writable(&copy, &entry.tensor))?;
+                    copies.push(Copied {
+                        position,
+                        pair,
+                        same_at: (!entry.writable).then_some(same_at),
+                    });
+                }
+                leaves[position] = Some(copy);
+            }
+        }
+        let leaves = leaves.into_iter().flatten().collect();
+        Ok(Self { device: Replica::assume(device, Token), leaves, copies, buckets: None })
     }
 
     /// The model's structure around this replica's tensors.
     pub fn replica<M: ToDevice>(&self, model: &M) -> Result<M::On<Replica<'static>>> {
-        let mut replica = Staging::default().retag(
-            model,
-            &Path::ROOT,
-            Request::to(self.device, Copying::Always),
-        )?;
+        let request = Request::to(self.device, Copying::Always);
+        let mut replica = Staging::default().retag(model, &Path::ROOT, request)?;
         let mut leaves = self.leaves.iter();
         each_tensor_mut(&mut replica, |_, leaf| {
             if leaf.tch.defined() {
@@ -88,46 +111,33 @@ impl Worker {
         Ok(replica)
     }
 
-    /// Copies the model's current values from `home`, its device.
-    pub fn refresh(&mut self, home: AnyDevice) -> Result<()> {
-        recording(false, || {
-            queue_copies(if self.stale { &self.parameters } else { &[] })?;
-            queue_copies(&self.buffers)
-        })?;
-        self.stale = false;
+    /// Copies what may differ from the model, which is on `home`.
+    pub fn refresh(&mut self, revisions: &Revisions, home: AnyDevice) -> Result<()> {
+        let now = |copy: &Copied| -> Result<_> {
+            Ok((revisions.numbers[copy.position], inspect(&self.leaves[copy.position])?.version))
+        };
+        let mut pairs = Vec::new();
+        for copy in &self.copies {
+            if copy.same_at != Some(now(copy)?) {
+                pairs.push((copy.pair.0.shallow_clone(), copy.pair.1.shallow_clone()));
+            }
+        }
+        recording(false, || queue_copies(&pairs))?;
+        for copy in self.copies.iter_mut().filter(|copy| copy.same_at.is_some()) {
+            copy.same_at = Some(now(copy)?);
+        }
         // The host is on no stream.
         if self.device.to_any().is_cpu() { stream::finish(home) } else { Ok(()) }
     }
-
-    /// Ends the step, so that the next one starts from no gradient.
-    pub fn forget_gradients(&mut self) {
-        self.unit = 0.0;
-        self.buckets.iter_mut().for_each(|buckets| buckets.current = false);
-    }
-
-    pub fn buckets(&mut self) -> Result<&mut Buckets> {
-        Ok(match &mut self.buckets {
-            Some(buckets) => buckets,
-            none => none.insert(Buckets::new(&self.trainable)?),
-        })
-    }
 }
 
-/// The model's own parameters and views of them, and copies of its other leaves.
-fn shared_leaves(layout: &Layout) -> Result<Vec<tch::Tensor>> {
-    let mut leaves: Vec<_> =
-        layout.entries.iter().map(|entry| entry.tensor.shallow_clone()).collect();
-    let unshared = |leaf: usize| {
-        matches!(
-            layout.entries[layout.entries[leaf].leader].class,
-            Class::Buffer | Class::Transient
-        )
-    };
-    let positions: Vec<_> = (0..leaves.len()).filter(|&leaf| unshared(leaf)).collect();
-    let originals: Vec<_> = positions.iter().map(|&leaf| leaves[leaf].shallow_clone()).collect();
-    let copies: Vec<tch::Tensor> = recording(false, || transfer(&originals, Request::STAY))?;
-    for (leaf, copy) in positions.into_iter().zip(copies) {
-        leaves[leaf] = copy;
+/// The view of `base` that lies in their common storage as `view` does.
+fn view_like(base: &tch::Tensor, view: &tch::Tensor) -> Result<tch::Tensor> {
+    let facts = inspect(view)?;
+    if !facts.strided || facts.kind()? != base.f_kind()? {
+        return Ok(view.f_detach()?);
     }
-    Ok(leaves)
+    Ok(recording(!facts.cut_off, || {
+        base.f_as_strided(facts.sizes(), facts.strides(), facts.offset)
+    })?)
 }

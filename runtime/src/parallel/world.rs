@@ -4,23 +4,32 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, path::Path, time::Duration};
 
-use super::collective::Collective;
+use tch::Kind;
+
+use super::collective::{Collective, Reduction};
 use super::launch::{self, Place};
 use super::scatter::{Cutter, Divisible, share};
+use super::vote;
 use crate::error::{Error, ErrorKind, Result};
 use crate::parameters::Parameters;
+use crate::sys::inspect::inspect;
+use crate::sys::stream::queue_copies;
 use crate::tree::Request;
 
 /// The processes that train together: those that `torchrun` started, or this one alone.
 ///
 /// The calls that return a `Result`, but for [`shard`](Self::shard), exchange data, so every rank
-/// must make them, in the same order.
+/// must make them, in the same order. If they do not, each gets an error that names two ranks' calls.
 #[derive(Clone)]
 pub struct World {
     place: Place,
     timeout: Duration,
-    collective: Arc<Mutex<Box<dyn Collective>>>,
+    /// `None` for a process that is alone.
+    collective: Option<Arc<Mutex<Box<dyn Collective>>>>,
 }
+
+/// How many numbers can travel with the exchange that begins a call.
+const ROOM: usize = 28;
 
 impl World {
     /// How long a rank waits for the others, unless [`join_with_timeout`](Self::join_with_timeout) says otherwise.
@@ -49,9 +58,8 @@ impl World {
             none => {
                 let timeout = timeout.unwrap_or(Self::DEFAULT_TIMEOUT);
                 let (place, collective) = launch::join(timeout)?;
-                Ok(none
-                    .insert(Self { place, timeout, collective: Arc::new(Mutex::new(collective)) })
-                    .clone())
+                let collective = collective.map(|collective| Arc::new(Mutex::new(collective)));
+                Ok(none.insert(Self { place, timeout, collective }).clone())
             }
         }
     }
@@ -72,8 +80,29 @@ impl World {
     }
 
     /// This rank's share of `count` items. No item is repeated or dropped, so shares may differ by one.
+    /// For a training loop, use [`batches`](Self::batches).
     pub fn share(&self, count: usize) -> Range<usize> {
         share(count, self.rank(), self.size())
+    }
+
+    /// This rank's part of `count` items, in batches of up to `size`. Every rank gets equally many
+    /// batches, and so takes equally many steps: the last may be short, or empty. No item is repeated
+    /// or dropped.
+    ///
+    /// # Panics
+    /// If `size` is 0.
+    #[track_caller]
+    pub fn batches(
+        &self,
+        count: usize,
+        size: usize,
+    ) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        assert!(size > 0, "a batch must have room for at least one item");
+        let (rank, ranks, step) = (self.rank(), self.size(), size.saturating_mul(self.size()));
+        (0..count).step_by(step).map(move |start| {
+            let own = share(step.min(count - start), rank, ranks);
+            start + own.start..start + own.end
+        })
     }
 
     /// This rank's [`share`](Self::share) of the rows of a batch that every rank has.
@@ -86,54 +115,114 @@ impl World {
 
     /// The sum of each value over all ranks. For a mean, sum a total and a count, and divide.
     pub fn sum<const N: usize>(&self, mut values: [f64; N]) -> Result<[f64; N]> {
-        self.sum_in_place(&mut values)?;
+        let (first, rest) = values.split_at_mut(N.min(ROOM));
+        self.begin(&format!("`sum` of {N} values"), first)?;
+        self.add_up(rest)?;
         Ok(values)
     }
 
     /// Saves a value that is the same on all ranks, from rank 0. On every rank it returns once the
     /// file is complete, or with rank 0's error.
     pub fn save(&self, value: &impl Parameters, path: impl AsRef<Path>) -> Result<()> {
+        self.begin("`save`", &mut [])?;
         self.agree(if self.rank() == 0 { value.save(path) } else { Ok(()) })
     }
 
-    pub(super) fn exchange(
-        &self,
-        call: impl FnOnce(&mut dyn Collective) -> Result<()>,
-    ) -> Result<()> {
-        call(&mut **self.collective.lock().unwrap_or_else(PoisonError::into_inner)).map_err(
-            |error| match self.size() {
-                1 => error,
-                _ => Error::new(
-                    ErrorKind::Replica,
-                    format!(
-                        "rank {} lost another rank, which died or was silent for {:?}: {error}",
-                        self.rank(),
-                        self.timeout
-                    ),
-                ),
-            },
-        )
+    /// The first exchange of every call, which also sums a few `values`. It has one size, since Gloo
+    /// aborts the process if the ranks' exchanges differ.
+    pub(super) fn begin(&self, call: &str, values: &mut [f64]) -> Result<()> {
+        if self.size() == 1 {
+            return Ok(());
+        }
+        let mut message = [&vote::cast(call)[..], &[0.0; ROOM]].concat();
+        message[4..][..values.len()].copy_from_slice(values);
+        self.add_up(&mut message)?;
+        if vote::is_unanimous(&message[..4], self.size()) {
+            values.copy_from_slice(&message[4..][..values.len()]);
+            return Ok(());
+        }
+        let (_, first) = self.first_text(Some(call))?.unwrap_or_default();
+        let (rank, other) =
+            self.first_text(Some(call).filter(|&call| call != first))?.unwrap_or_default();
+        let message = format!(
+            "the ranks are in different calls: rank 0 is in {first}, and rank {rank} in {other}; \
+             `World::batches` gives every rank equally many steps"
+        );
+        Err(Error::new(ErrorKind::Replica, message))
     }
 
-    pub(super) fn sum_in_place(&self, values: &mut [f64]) -> Result<()> {
+    fn exchange(&self, call: impl FnOnce(&mut dyn Collective) -> Result<()>) -> Result<()> {
+        let Some(collective) = &self.collective else { return Ok(()) };
+        call(&mut **collective.lock().unwrap_or_else(PoisonError::into_inner)).map_err(|error| {
+            if error.kind() != ErrorKind::Torch {
+                return error;
+            }
+            let (rank, timeout) = (self.rank(), self.timeout);
+            let message = format!(
+                "rank {rank} lost another rank, which died or was silent for {timeout:?}: {error}"
+            );
+            Error::new(ErrorKind::Replica, message)
+        })
+    }
+
+    pub(super) fn reduce(&self, tensors: &[(&tch::Tensor, Reduction)]) -> Result<()> {
+        self.exchange(|collective| collective.reduce(tensors))
+    }
+
+    /// As [`reduce`](Self::reduce) for many small host tensors of `f64` or `i64`, which travel together.
+    pub(super) fn reduce_small(&self, tensors: &[(&tch::Tensor, Reduction)]) -> Result<()> {
+        if self.size() == 1 {
+            return Ok(());
+        }
+        let mut groups = Vec::new();
+        for reduction in [Reduction::Sum, Reduction::Min, Reduction::Max] {
+            for kind in [Kind::Double, Kind::Int64] {
+                let alike = tensors
+                    .iter()
+                    .filter(|(tensor, own)| (tensor.kind(), *own) == (kind, reduction));
+                let parts =
+                    alike.map(|(tensor, _)| tensor.f_view(-1)).collect::<Result<Vec<_>, _>>()?;
+                if !parts.is_empty() {
+                    groups.push((tch::Tensor::f_cat(&parts, 0)?, reduction, parts));
+                }
+            }
+        }
+        self.reduce(&Vec::from_iter(
+            groups.iter().map(|(joined, reduction, _)| (joined, *reduction)),
+        ))?;
+        groups.into_iter().try_for_each(|(joined, _, parts)| {
+            let lengths: Vec<_> = parts.iter().map(|part| part.numel() as i64).collect();
+            queue_copies(&Vec::from_iter(
+                parts.into_iter().zip(joined.f_split_with_sizes(lengths, 0)?),
+            ))
+        })
+    }
+
+    pub(super) fn add_up(&self, values: &mut [f64]) -> Result<()> {
         if self.size() > 1 && !values.is_empty() {
             let tensor = tch::Tensor::f_from_slice(values)?;
-            self.exchange(|collective| collective.sum(&[vec![&tensor]]))?;
+            self.reduce(&[(&tensor, Reduction::Sum)])?;
             tensor.f_copy_data(values, values.len())?;
         }
         Ok(())
+    }
+
+    /// Gives a contiguous host tensor of any dtype the value that it has on rank `root`.
+    pub(super) fn broadcast(&self, tensor: &tch::Tensor, root: usize) -> Result<()> {
+        let bytes = inspect(tensor)?.flat()?.f_view_dtype(Kind::Uint8)?;
+        self.exchange(|collective| collective.broadcast(&bytes, root))
     }
 
     /// The text of the lowest rank that has one, with that rank.
     pub(super) fn first_text(&self, text: Option<&str>) -> Result<Option<(usize, String)>> {
         let mut lengths = vec![0.0; self.size()];
         lengths[self.rank()] = text.map_or(0, |text| text.len() + 1) as f64;
-        self.sum_in_place(&mut lengths)?;
+        self.add_up(&mut lengths)?;
         let Some(root) = lengths.iter().position(|&length| length > 0.0) else { return Ok(None) };
         let mut bytes = text.unwrap_or_default().as_bytes().to_vec();
         bytes.resize(lengths[root] as usize, 0);
         let tensor = tch::Tensor::f_from_slice(&bytes)?;
-        self.exchange(|collective| collective.broadcast(&tensor, root))?;
+        self.broadcast(&tensor, root)?;
         let bytes = Vec::<u8>::try_from(tensor)?;
         Ok(Some((root, String::from_utf8_lossy(&bytes[..bytes.len() - 1]).into_owned())))
     }

@@ -32,7 +32,7 @@ pub(super) fn set_trainable(entries: &[Entry], pattern: &Pattern, trainable: boo
         thawed[index] = trainable;
         if !trainable {
             // A gradient left behind would go on moving the parameter.
-            autograd::set_gradient(tensor, None)?;
+            autograd::clear_gradient(tensor)?;
             if *role == Role::Raw {
                 frozen::mark(tensor)?;
             }

@@ -5,7 +5,7 @@ use tch::Kind;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::inventory::Entry;
-use crate::sys::{autograd, number};
+use crate::sys::{autograd, note::Note, number};
 
 /// What PyTorch adds to the norm before dividing by it.
 const EPSILON: f64 = 1e-6;
@@ -17,9 +17,10 @@ pub(super) fn clip_norm(parameters: &[Entry], max_norm: f64) -> Result<f64> {
     }
     let mut gradients = Vec::with_capacity(parameters.len());
     for entry in parameters {
-        if entry.facts()?.has_gradient {
-            gradients.push((entry, entry.tensor.f_grad()?));
-        }
+        let facts = entry.facts()?;
+        facts.note().map_or(Ok(()), Note::expect_shown).map_err(|error| error.at(&entry.path))?;
+        gradients
+            .extend(autograd::gradient(&entry.tensor, &facts)?.map(|gradient| (entry, gradient)));
     }
     if gradients.is_empty() {
         let message = "no parameter has a gradient to clip: call `backward` first";
@@ -38,8 +39,10 @@ pub(super) fn clip_norm(parameters: &[Entry], max_norm: f64) -> Result<f64> {
         let scale = max_norm / (total + EPSILON);
         if scale < 1.0 {
             let scale = tch::Tensor::from(scale);
-            for (_, gradient) in &mut gradients {
-                drop(gradient.f_mul_(&scale)?);
+            for (entry, gradient) in &mut gradients {
+                if gradient.f_mul_(&scale)?.is_sparse() {
+                    autograd::set_gradient(&entry.tensor, Some(gradient))?;
+                }
             }
         }
         Ok(total)

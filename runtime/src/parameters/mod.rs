@@ -78,6 +78,7 @@ pub trait Parameters: Walk<Names> {
     ///
     /// Each value must have its parameter's shape, dtype and device, or nothing changes.
     fn replace_parameters(&mut self, values: &[Tensor]) -> Result<()> {
+        tree::require_writable(self)?;
         replace::replace(&distinct(self, true)?, values)
     }
 
@@ -87,6 +88,7 @@ pub trait Parameters: Walk<Names> {
     where
         Self: Sized,
     {
+        tree::require_writable(self)?;
         let parameters = distinct(self, true)?;
         let values = parameters.iter().map(|entry| map(&entry.path, &entry.handle()));
         replace::replace(&parameters, &autograd::recording(false, || values.collect::<Vec<_>>()))
@@ -97,27 +99,28 @@ pub trait Parameters: Walk<Names> {
     /// In a path, `*` stands for any part of one segment and `**` for any number of segments. A
     /// path that matches no parameter is an error.
     fn freeze(&mut self, path: &str) -> Result<()> {
+        tree::require_writable(self)?;
         freeze::set_trainable(&inventory(self)?, &Pattern::new(path), false)
     }
 
     /// Undoes [`freeze`](Self::freeze) at and below `path`.
     fn unfreeze(&mut self, path: &str) -> Result<()> {
+        tree::require_writable(self)?;
         freeze::set_trainable(&inventory(self)?, &Pattern::new(path), true)
     }
 
     /// Removes every gradient, as PyTorch's `zero_grad()` does.
     #[track_caller]
     fn clear_gradients(&mut self) {
-        let cleared = each_tensor(self, |_, leaf| match inspect(leaf.tch)?.has_gradient {
-            true => autograd::set_gradient(leaf.tch, None),
-            false => Ok(()),
-        });
+        tree::require_writable(self).expect("cannot clear the gradients");
+        let cleared = each_tensor(self, |_, leaf| autograd::clear_gradient(leaf.tch));
         cleared.expect("cannot clear the gradients");
     }
 
     /// Scales the gradients down, if need be, so that their joint 2-norm is at most `max_norm`.
     /// Returns the norm that they had. One that is not finite is an error, and changes nothing.
     fn clip_gradient_norm(&mut self, max_norm: f64) -> Result<f64> {
+        tree::require_writable(self)?;
         gradients::clip_norm(&distinct(self, true)?, max_norm)
     }
 
@@ -168,6 +171,10 @@ const UNLISTED: &str = "cannot list the tensors";
 fn distinct(model: &(impl Walk<Names> + ?Sized), parameters: bool) -> Result<Vec<Entry>> {
     let mut entries = inventory(model)?;
     entries.retain(|entry| entry.parameter == parameters && entry.tie.is_none());
+    // Whoever lists a copy's parameters means to use them as its own, as with tch's optimizers.
+    for entry in &entries {
+        entry.facts()?.note().inspect(|note| note.set_independent());
+    }
     Ok(entries)
 }
 

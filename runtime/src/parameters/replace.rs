@@ -37,6 +37,7 @@ pub(super) fn replace(parameters: &[Entry], values: &[Tensor]) -> Result<()> {
 
 fn check(entry: &Entry, value: &Tensor) -> Result<()> {
     let (old, new) = (entry.facts()?, inspect(value.as_tch())?);
+    old.expect_writable()?;
     let differ = |kind, what, expected: String, found: String| match expected == found {
         true => Ok(()),
         false => Err(Error::new(kind, format!("expected {what} {expected}, found {found}"))),

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use crate::device::{AnyDevice, Backend};
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::sites;
-use crate::sys::{backend::empty_cache, inspect::inspect, storages::storages};
+use crate::sys::{autograd, backend::empty_cache, inspect::inspect, storages::storages};
 use crate::tree::{LeafRef, Moves, Node, Path, Walk};
 
 /// Questions about the memory of any value that derives `ToDevice`, and its release.
@@ -83,7 +83,7 @@ impl Census {
         let Some(location) = leaf.location()? else { return Ok(()) };
         let device =
             host.filter(|_| leaf.device.is_none() && location.is_cpu()).unwrap_or(location);
-        let gradient = inspect(leaf.tch)?.has_gradient.then(|| leaf.tch.grad());
+        let gradient = autograd::gradient(leaf.tch, &inspect(leaf.tch)?)?;
         let total = self.bytes.entry(device).or_default();
         for tensor in [leaf.tch].into_iter().chain(&gradient) {
             let unseen = storages(tensor)?.filter(|storage| self.seen.insert(storage.id));

@@ -8,14 +8,14 @@ use crate::device::{AnyDevice, Device};
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::{ToDevice, transfer};
 use crate::sys::stream::{self, Stream};
-use crate::sys::{autograd, backend};
+use crate::sys::{autograd, backend, exit, generator};
 use crate::tree::{Copying, Request};
 
 const DEFAULT_DEPTH: usize = 2;
 const MAX_DEPTH: usize = 1024;
 
-/// How long a drop waits for the worker. It has to wait, since a thread that is inside libtorch
-/// when the process exits can crash it; but a source may block until the consumer goes on.
+/// How long a drop waits for the worker to release the source, which may block until the consumer
+/// goes on.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Delivers an iterator's items on a device, ahead of their use.
@@ -61,7 +61,8 @@ fn copy<T: ToDevice, D: Device>(item: &T, device: D) -> Result<T::On<D>> {
 
 /// An iterator whose items are made on another thread; see [`Batches`].
 ///
-/// The thread starts at the first `next`, in that caller's gradient mode. A panic in the source
+/// The thread starts at the first `next`, in that caller's gradient mode, and with random generators
+/// of its own that are seeded from the CPU's. A panic in the source
 /// resumes in the consumer, after the items before it. Dropping the iterator stops the thread once
 /// the source has made the item that it is working on.
 ///
@@ -123,12 +124,16 @@ impl<T: Send + 'static> Worker<T> {
         // A missing card is each item's error.
         let device = backend::require(device).map_or(AnyDevice::Cpu(0), |()| device);
         let streams = Stream::current_on(&[device])?;
+        let (seed, running) = (generator::draw_seed()?, exit::Running::new());
         let work = move || {
-            let _living = living;
+            let _until_the_end = (running, living);
             // Sending fails only once the consumer has gone.
             let send_all = move || drop(source.try_for_each(|item| sender.send(item)));
-            stream::adopting(device, &streams, || autograd::recording(recording, send_all))
-                .expect("the consumer's card and stream exist");
+            let send_all =
+                || generator::with_own(seed, || autograd::recording(recording, send_all));
+            stream::adopting(device, &streams, send_all)
+                .flatten()
+                .expect("cannot set up the thread");
         };
         match thread::Builder::new().name("typetorch-prefetch".into()).spawn(work) {
             Ok(thread) => Ok(Self { items, alive, thread }),
@@ -184,6 +189,8 @@ impl<T, E> Drop for Prefetch<T, E> {
             if alive.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Disconnected) {
                 // A panic in a batch that nobody asked for has been printed, and concerns no one.
                 let _ = thread.join();
+            } else {
+                exit::precede_destructors();
             }
         }
     }

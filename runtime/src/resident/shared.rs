@@ -14,8 +14,11 @@ use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::{Rejected, sites, transfer};
 use crate::sys::inspect::{Id, inspect};
+use crate::sys::read_only::ReadOnly;
 use crate::sys::storages::storages;
-use crate::tree::{Context, Mode, Moves, NodeMut, Path, Request, Retag, Walk, each_tensor_mut};
+use crate::tree::{
+    Context, Mode, Moves, NodeMut, Path, Request, Retag, Walk, each_tensor, each_tensor_mut,
+};
 
 /// A value that derives `ToDevice` and can go to another thread.
 #[diagnostic::on_unimplemented(
@@ -47,16 +50,25 @@ impl<M: Retag<M> + Send> Shareable for M {}
 pub struct Shared<M>(Arc<Frozen<M>>);
 
 struct Frozen<M> {
+    /// First, so that it ends while the storages that it names still exist.
+    _read_only: ReadOnly,
     model: Mutex<M>,
-    /// For each tensor in walking order, whether instances share it.
-    weights: Vec<bool>,
+    /// For each tensor in walking order, its version if instances share it.
+    weights: Vec<Option<u32>>,
 }
+
+const READ_ONLY: &str = "it is a weight of a `Shared` model, which other threads are reading: \
+                         change a copy from `to_device`, and share that";
 
 /// One thread's model. It dereferences to the model, but never mutably.
 ///
 /// Its parameters, and views of them, are the shared ones. Everything else is its own copy: buffers,
-/// caches, transient fields and plain data.
-pub struct Instance<M>(M);
+/// caches, transient fields and plain data. A write to a shared weight, as through `tied()` or a cell,
+/// is refused.
+pub struct Instance<M> {
+    model: M,
+    _shared: Shared<M>,
+}
 
 impl<M: Shareable> Shared<M> {
     /// Freezes `model`'s parameters, drops their gradients, and sets its layers to evaluation.
@@ -66,7 +78,9 @@ impl<M: Shareable> Shared<M> {
     /// If that copy fails, the error hands the model back, frozen. A model on MPS is refused as it is.
     pub fn new(mut model: M) -> Result<Self, Rejected<M>> {
         match refuse_mps(&model).and_then(|()| freeze(&mut model)) {
-            Ok(weights) => Ok(Self(Arc::new(Frozen { model: Mutex::new(model), weights }))),
+            Ok((weights, _read_only)) => {
+                Ok(Self(Arc::new(Frozen { _read_only, model: Mutex::new(model), weights })))
+            }
             Err(error) => Err(Rejected::new(model, error)),
         }
     }
@@ -78,11 +92,18 @@ impl<M: Shareable> Shared<M> {
         let mut model = M::retag(&template, &Path::ROOT, cx)?;
         drop(template);
 
+        let mut versions = self.0.weights.iter();
+        each_tensor(&model, |_, leaf| match versions.next() {
+            Some(&Some(version)) if version != inspect(leaf.tch)?.version => {
+                Err(Error::new(ErrorKind::Invalid, "a raw tch call has written this shared weight"))
+            }
+            _ => Ok(()),
+        })?;
         let mut leaves = leaves(&mut model)?;
         detach(&mut leaves)?;
-        let state = leaves.into_iter().zip(&self.0.weights).filter(|(_, weight)| !**weight);
+        let state = leaves.into_iter().zip(&self.0.weights).filter(|(_, weight)| weight.is_none());
         copy(state.map(|(leaf, _)| leaf).collect())?;
-        Ok(Instance(model))
+        Ok(Instance { model, _shared: self.clone() })
     }
 }
 
@@ -96,7 +117,7 @@ impl<M> Deref for Instance<M> {
     type Target = M;
 
     fn deref(&self) -> &M {
-        &self.0
+        &self.model
     }
 }
 
@@ -109,8 +130,8 @@ fn refuse_mps(model: &impl Walk<Moves>) -> Result<()> {
     Err(Error::new(ErrorKind::Device, message).at(site.path))
 }
 
-/// Cuts `model` off from autograd and from every outside handle, and says which tensors are weights.
-fn freeze(model: &mut impl Walk<Moves>) -> Result<Vec<bool>> {
+/// Cuts `model` off from autograd and from every outside handle, and protects its weights.
+fn freeze(model: &mut impl Walk<Moves>) -> Result<(Vec<Option<u32>>, ReadOnly)> {
     let (mut memories, mut parameters) = (Vec::new(), FxHashSet::default());
     each_tensor_mut(model, |at, leaf| {
         let facts = inspect(leaf.tch)?;
@@ -132,7 +153,16 @@ fn freeze(model: &mut impl Walk<Moves>) -> Result<Vec<bool>> {
     let mut leaves = leaves(model)?;
     detach(&mut leaves)?;
     copy(reachable_from_outside(leaves)?)?;
-    Ok(memories.iter().map(|memory| memory.is_some_and(|id| parameters.contains(&id))).collect())
+    let (mut memories, mut weights, mut storages) =
+        (memories.iter(), Vec::new(), FxHashSet::default());
+    each_tensor(model, |_, leaf| {
+        let facts = inspect(leaf.tch)?;
+        let shared = matches!(memories.next(), Some(Some(id)) if parameters.contains(id));
+        weights.push(shared.then_some(facts.version));
+        storages.extend(shared.then_some(facts.storage));
+        Ok(())
+    })?;
+    Ok((weights, ReadOnly::new(Arc::new(storages), READ_ONLY)))
 }
 
 fn leaves(model: &mut impl Walk<Moves>) -> Result<Vec<&mut tch::Tensor>> {

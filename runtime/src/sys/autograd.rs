@@ -1,19 +1,37 @@
-//! The autograd state that tch can read but not write.
+//! The autograd state that tch cannot write, or cannot read safely.
 
 use torch_sys::C_tensor;
 
-use super::inspect::inspect;
-use super::{Status, check};
+use super::inspect::{Facts, inspect};
+use super::{Status, check, new_tensor};
 use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
+    fn tt_gradient(tensor: *const C_tensor, out: *mut *mut C_tensor) -> Status;
     fn tt_set_gradient(tensor: *const C_tensor, gradient: *const C_tensor) -> Status;
     fn tt_bump_version(tensor: *const C_tensor) -> Status;
 }
 
+/// The gradient of `tensor`, whose `facts` these are. Unlike tch's `grad`, it is safe while another
+/// thread runs a backward pass. A sparse one is a snapshot.
+pub(crate) fn gradient(tensor: &tch::Tensor, facts: &Facts<'_>) -> Result<Option<tch::Tensor>> {
+    if !facts.has_gradient {
+        return Ok(None);
+    }
+    // SAFETY: the tensor is live, and the bridge writes a new one to `out` unless it fails.
+    let gradient = unsafe { new_tensor(|out| tt_gradient(tensor.as_ptr(), out)) }?;
+    Ok(gradient.defined().then_some(gradient))
+}
+
+/// Discards the gradient of `tensor`, and all that is noted about it.
+pub(crate) fn clear_gradient(tensor: &tch::Tensor) -> Result<()> {
+    let facts = inspect(tensor)?;
+    facts.note().inspect(|note| note.set_cleared());
+    if facts.has_gradient { set_gradient(tensor, None) } else { Ok(()) }
+}
+
 /// Replaces or removes the gradient of `tensor`.
 pub(crate) fn set_gradient(tensor: &tch::Tensor, gradient: Option<&tch::Tensor>) -> Result<()> {
-    let none = tch::Tensor::new();
     if let Some(gradient) = gradient {
         // Fused optimizer kernels trust that a gradient is like its tensor.
         let (a, b) = (inspect(tensor)?, inspect(gradient)?);
@@ -22,8 +40,9 @@ pub(crate) fn set_gradient(tensor: &tch::Tensor, gradient: Option<&tch::Tensor>)
             return Err(Error::new(ErrorKind::Invalid, message));
         }
     }
-    // SAFETY: both pointers are to live tensors.
-    check(unsafe { tt_set_gradient(tensor.as_ptr(), gradient.unwrap_or(&none).as_ptr()) })
+    let gradient = gradient.map_or(std::ptr::null(), tch::Tensor::as_ptr);
+    // SAFETY: the pointers are to live tensors, or the second is null.
+    check(unsafe { tt_set_gradient(tensor.as_ptr(), gradient) })
 }
 
 /// Tells autograd that `tensor` was written behind its back, so that a stale graph fails loudly.

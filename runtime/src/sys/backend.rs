@@ -37,6 +37,7 @@ struct Presence {
     rocm: bool,
     devices: i64,
 }
+assert_layout!(Presence: 16, rocm: 1, devices: 8);
 
 /// A GPU's memory, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +53,7 @@ pub struct DeviceMemory {
     /// What this process holds: its tensors, and the blocks that libtorch caches for later ones.
     pub reserved: u64,
 }
+assert_layout!(DeviceMemory: 32, total: 8, reserved: 24);
 
 /// Succeeds if tensors can be put on `device`; else says why not.
 #[inline]

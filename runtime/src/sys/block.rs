@@ -1,18 +1,19 @@
-//! One allocation that several tensors share without being views of each other.
+//! Host memory that several tensors can share without being views of each other.
 //!
 //! Each tensor has its own storage object and version counter, so updating one in place does not
 //! disturb another's backward pass. Each keeps the block's memory alive.
 
 use std::alloc::{self, Layout};
 use std::sync::Arc;
-use std::{ffi::c_void, ops::Range, ptr, slice};
+use std::{ffi::c_void, ops::Range, ptr};
 
 use tch::Kind;
 use torch_sys::C_tensor;
 
-use super::inspect::{Facts, inspect, scalar_type};
+use super::bytes::Bytes;
+use super::inspect::{Facts, scalar_type};
 use super::mapping::{self, Mapping};
-use super::{Status, bytes, new_tensor};
+use super::{Status, new_tensor};
 use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
@@ -21,7 +22,6 @@ unsafe extern "C" {
         bytes: usize,
         lease: *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
-        home: *const C_tensor,
         scalar_type: i8,
         sizes: *const i64,
         strides: *const i64,
@@ -43,12 +43,11 @@ pub(crate) struct Block {
 enum Backing {
     Heap { allocation: *mut u8, layout: Layout },
     Mapped(Mapping),
-    Card(tch::Tensor),
 }
 
-// SAFETY: a block owns its memory, and libtorch frees a tensor on any thread.
+// SAFETY: a block owns its memory.
 unsafe impl Send for Block {}
-// SAFETY: through `&Block`, only atomics are written, and the tensor's fixed metadata is read.
+// SAFETY: its fields are only read, and its memory is reached only through raw pointers.
 unsafe impl Sync for Block {}
 
 /// The sizes and strides of a tensor whose elements fill one run of memory.
@@ -79,6 +78,8 @@ fn out_of_memory(len: usize) -> Error {
 impl Block {
     /// Host memory from the global allocator, with arbitrary contents.
     pub fn heap(len: usize) -> Result<Self> {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        super::trim::before_allocating(len);
         // Aligning by hand keeps to `malloc`'s fast path.
         let layout = Layout::array::<u8>(len.saturating_add(HOST_ALIGNMENT))
             .map_err(|_| out_of_memory(len))?;
@@ -92,33 +93,24 @@ impl Block {
         Ok(Self { start, len, backing: Backing::Heap { allocation, layout } })
     }
 
-    /// Host memory on huge pages, where the system allows them, with arbitrary contents.
+    /// Zeros that nothing has touched, on huge pages where the system allows them. A tensor on them
+    /// gives its pages back when it is dropped.
     pub fn pages(len: usize) -> Result<Self> {
-        Self::mapped(Mapping::reused(len), len)
+        Mapping::fresh(len).map(|mapping| Self::on(mapping, len)).ok_or_else(|| out_of_memory(len))
     }
 
-    /// As [`pages`](Self::pages), but zeros that nothing has touched.
-    pub fn untouched(len: usize) -> Result<Self> {
-        Self::mapped(Mapping::fresh(len), len)
+    /// Pages that are kept for reuse, with arbitrary contents. `None` once too many are in use.
+    pub fn warm(len: usize) -> Option<Self> {
+        Mapping::warm(len).map(|mapping| Self::on(mapping, len))
     }
 
-    fn mapped(mapping: Option<Mapping>, len: usize) -> Result<Self> {
-        let mapping = mapping.ok_or_else(|| out_of_memory(len))?;
-        Ok(Self { start: mapping.start, len, backing: Backing::Mapped(mapping) })
+    fn on(mapping: Mapping, len: usize) -> Self {
+        Self { start: mapping.start, len, backing: Backing::Mapped(mapping) }
     }
 
-    /// Memory on `card`, from libtorch's allocator and for the current stream.
-    pub fn on_card(len: usize, card: usize) -> Result<Self> {
-        let bytes = bytes::allocate(len, card, false)?;
-        Ok(Self { start: inspect(&bytes)?.data, len, backing: Backing::Card(bytes) })
-    }
-
-    /// The memory of a host block, to be written before it is read.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        assert!(!matches!(self.backing, Backing::Card(_)));
-        // SAFETY: the block owns `len` host bytes at `start`. No tensor is on them, since each
-        // would hold an `Arc` that rules out `&mut self`.
-        unsafe { slice::from_raw_parts_mut(self.start, self.len) }
+    pub fn bytes(&self) -> Bytes<'_> {
+        // SAFETY: the block owns `len` bytes at `start`, and hands out no reference to them.
+        unsafe { Bytes::new(self.start, self.len) }
     }
 
     /// A tensor on the bytes from `offset` on.
@@ -137,18 +129,16 @@ impl Block {
                 assert!(facts.dense);
                 (facts.sizes(), facts.strides().as_ptr())
             }
-            Form::RowMajor(sizes) => (sizes, ptr::null()),
-        };
-        let (home, lease) = match &self.backing {
-            Backing::Card(home) => (home.as_ptr(), ptr::null_mut()),
-            _ => {
-                let lease = Box::new(Lease::new(self, offset..offset + bytes));
-                (ptr::null(), Box::into_raw(lease).cast())
+            Form::RowMajor(sizes) => {
+                assert!(sizes.iter().all(|&size| size >= 0));
+                (sizes, ptr::null())
             }
         };
+        let lease = Lease { block: Arc::clone(self), bytes: offset..offset + bytes };
+        let lease = Box::into_raw(Box::new(lease)).cast();
         let (data, scalar) = (self.start.wrapping_add(offset), scalar_type(kind));
-        // SAFETY: the elements are dense and lie in the block, as asserted. The bridge shares a
-        // card's memory. A lease keeps the host's until `release` gets it, once, also on failure.
+        // SAFETY: the elements are dense and lie in the block, as asserted. The lease keeps them
+        // valid until the bridge passes it to `release`, which it does once, also on failure.
         unsafe {
             new_tensor(|out| {
                 tt_adopt(
@@ -156,7 +146,6 @@ impl Block {
                     bytes,
                     lease,
                     release,
-                    home,
                     scalar,
                     sizes.as_ptr(),
                     strides,
@@ -180,23 +169,13 @@ impl Drop for Block {
 
 struct Lease {
     block: Arc<Block>,
-    pages: Range<usize>,
-}
-
-impl Lease {
-    fn new(block: &Arc<Block>, bytes: Range<usize>) -> Self {
-        let pages = match &block.backing {
-            Backing::Mapped(mapping) => mapping.occupy(bytes),
-            _ => 0..0,
-        };
-        Self { block: Arc::clone(block), pages }
-    }
+    bytes: Range<usize>,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         if let Backing::Mapped(mapping) = &self.block.backing {
-            mapping.vacate(self.pages.clone());
+            mapping.vacate(self.bytes.clone());
         }
     }
 }

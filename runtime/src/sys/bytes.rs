@@ -1,127 +1,185 @@
-//! A tensor's elements as plain memory.
+//! Host memory that libtorch also uses.
+//!
+//! Any handle on a tensor can write or resize it, and new memory is uninitialised. So Rust never
+//! holds a reference to such memory, and checks at each use that the tensor still has it. As between
+//! libtorch's own kernels, a write that races with another access gives unspecified elements.
 
-use std::slice;
+use std::os::fd::AsRawFd;
+use std::{fs::File, io, marker::PhantomData, ops::Range, ptr};
 
 use tch::Kind;
-use torch_sys::C_tensor;
 
-use super::inspect::{Facts, Id, inspect, scalar_type};
-use super::{RawDevice, Status, check, new_tensor};
-use crate::device::AnyDevice;
+use super::inspect::{Facts, Id, scalar_type};
+use super::{RawDevice, Status, check};
 use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
-    fn tt_alias(
-        tensor: Id,
-        scalar_type: i8,
-        offset: i64,
-        length: i64,
-        out: *mut *mut C_tensor,
-    ) -> Status;
+    fn tt_holds(tensor: Id, start: *const u8, len: usize) -> bool;
     fn tt_cast(to: *mut u8, to_type: i8, from: *const u8, from_type: i8, length: i64) -> Status;
-    fn tt_allocate(bytes: i64, device: RawDevice, pinned: bool, out: *mut *mut C_tensor) -> Status;
+}
+
+/// A run of bytes in a tensor or a block, to read or to write.
+#[derive(Clone, Copy)]
+pub(crate) struct Bytes<'a> {
+    start: *mut u8,
+    len: usize,
+    /// The tensor that they belong to; 0 if they stay where they are for `'a`.
+    owner: Id,
+    borrow: PhantomData<&'a ()>,
+}
+
+// SAFETY: the memory is reached only through raw pointers, and libtorch shares it between threads.
+unsafe impl Send for Bytes<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes<'_> {}
+
+#[cold]
+fn not_host_memory() -> Error {
+    Error::new(ErrorKind::Invalid, "the tensor's elements are not one run of host memory")
 }
 
 impl<'a> Facts<'a> {
-    /// Where a dense host tensor's elements are, and their size in bytes.
-    fn host_run(&self) -> Result<(*mut u8, usize)> {
-        let width = self.kind()?.elt_size_in_bytes() as i64;
-        if self.elements == 0 {
-            return Ok((std::ptr::dangling_mut(), 0));
-        }
-        let inside = (self.offset + self.elements) * width <= self.storage_bytes;
-        if !(self.dense && inside && self.device.kind == RawDevice::CPU && !self.data.is_null()) {
-            return Err(Error::new(
-                ErrorKind::Invalid,
-                "the tensor's elements are not one run of host memory",
-            ));
-        }
-        Ok((self.data, (self.elements * width) as usize))
-    }
-
     /// The elements of a dense host tensor, in the order of its strides.
-    pub fn host_bytes(&self) -> Result<&'a [u8]> {
-        let (start, len) = self.host_run()?;
-        // SAFETY: `host_run` checked the run against the storage, which the borrowed tensor keeps alive.
-        Ok(unsafe { slice::from_raw_parts(start, len) })
+    pub fn bytes(&self) -> Result<Bytes<'a>> {
+        let len = self.elements as usize * self.kind()?.elt_size_in_bytes();
+        if len > 0 && !(self.dense && self.device.kind == RawDevice::CPU) {
+            return Err(not_host_memory());
+        }
+        Ok(Bytes { start: self.data, len, owner: self.id, borrow: PhantomData })
+    }
+}
+
+impl Bytes<'_> {
+    /// # Safety
+    /// The memory must stay allocated for the result's lifetime, with no Rust reference to it.
+    pub(super) unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len, owner: 0, borrow: PhantomData }
     }
 
-    /// A vector of `kind` on this tensor's storage, unknown to autograd. `offset` counts elements
-    /// of `kind` from the storage's start.
-    pub fn alias(&self, kind: Kind, offset: usize, length: usize) -> Result<tch::Tensor> {
-        assert!(self.strided);
-        // SAFETY: `id` is the address of the borrowed tensor's `TensorImpl`; the bridge checks the bounds.
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn address(self) -> usize {
+        self.start.addr()
+    }
+
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Self { start: self.start.wrapping_add(range.start), len: range.len(), ..self }
+    }
+
+    pub fn split_at(self, position: usize) -> (Self, Self) {
+        (self.slice(0..position), self.slice(position..self.len))
+    }
+
+    /// A pointer that is good for `len` bytes.
+    fn pointer(self) -> Result<*mut u8> {
+        if self.len == 0 {
+            return Ok(ptr::dangling_mut::<u128>().cast());
+        }
+        // SAFETY: an `owner` is the address of the borrowed tensor's `TensorImpl`.
+        let held = self.owner == 0 || unsafe { tt_holds(self.owner, self.start, self.len) };
+        if held { Ok(self.start) } else { Err(not_host_memory()) }
+    }
+
+    pub fn zero(self) -> Result<()> {
+        // SAFETY: `pointer` is good for `len` bytes.
+        unsafe { self.pointer()?.write_bytes(0, self.len) };
+        Ok(())
+    }
+
+    /// Fills them from the start of `source`.
+    pub fn copy_from(self, source: Bytes<'_>) -> Result<()> {
+        // SAFETY: both pointers are good for `len` bytes, which may overlap.
+        unsafe { ptr::copy(source.slice(0..self.len).pointer()?, self.pointer()?, self.len) };
+        Ok(())
+    }
+
+    pub fn copy_from_slice(self, source: &[u8]) -> Result<()> {
+        // SAFETY: both pointers are good for `len` bytes, and no reference leads to ours.
+        unsafe { self.pointer()?.copy_from_nonoverlapping(source[..self.len].as_ptr(), self.len) };
+        Ok(())
+    }
+
+    /// Copies them to the start of `target`.
+    pub fn copy_to_slice(self, target: &mut [u8]) -> Result<()> {
+        // SAFETY: as in `copy_from_slice`.
         unsafe {
-            new_tensor(|out| {
-                tt_alias(self.id, scalar_type(kind), offset as i64, length as i64, out)
-            })
+            self.pointer()?.copy_to_nonoverlapping(target[..self.len].as_mut_ptr(), self.len)
+        };
+        Ok(())
+    }
+
+    /// Fills them from `file`, as `read_exact_at` does.
+    pub fn read_from(self, file: &File, offset: u64) -> Result<io::Result<()>> {
+        self.in_system_calls(io::ErrorKind::UnexpectedEof, |start, len, done| {
+            let position = (offset + done as u64) as libc::off_t;
+            // SAFETY: `start` is good for `len` bytes.
+            unsafe { libc::pread(file.as_raw_fd(), start.cast(), len, position) }
+        })
+    }
+
+    /// Writes them to `file`, as `write_all` does.
+    pub fn write_to(self, file: &File) -> Result<io::Result<()>> {
+        // SAFETY: `start` is good for `len` bytes.
+        let write =
+            |start: *mut u8, len, _| unsafe { libc::write(file.as_raw_fd(), start.cast(), len) };
+        self.in_system_calls(io::ErrorKind::WriteZero, write)
+    }
+
+    /// Repeats `call` until it has handled all the bytes. It gets the start and the length of some
+    /// that are left and the count of those done, and returns what `read` or `write` would.
+    fn in_system_calls(
+        self,
+        stalled: io::ErrorKind,
+        call: impl Fn(*mut u8, usize, usize) -> isize,
+    ) -> Result<io::Result<()>> {
+        let (start, mut done) = (self.pointer()?, 0);
+        while done < self.len {
+            // macOS refuses 2 GiB at once.
+            match call(start.wrapping_add(done), (self.len - done).min(1 << 30), done) {
+                0 => return Ok(Err(stalled.into())),
+                count if count > 0 => done += count as usize,
+                _ => match io::Error::last_os_error() {
+                    error if error.kind() == io::ErrorKind::Interrupted => {}
+                    error => return Ok(Err(error)),
+                },
+            }
         }
+        Ok(Ok(()))
     }
 
-    /// The elements of a dense tensor as a vector, in the order of its strides.
-    pub fn flat(&self) -> Result<tch::Tensor> {
-        // An empty view may start past the end of its storage.
-        let offset = if self.elements == 0 { 0 } else { self.offset as usize };
-        self.alias(self.kind()?, offset, self.elements as usize)
+    /// Fills them with elements of `kind` from the start of `source`, exactly as libtorch's `to` does.
+    pub fn cast_from(self, kind: Kind, source: Bytes<'_>, source_kind: Kind) -> Result<()> {
+        let (width, source_width) = (kind.elt_size_in_bytes(), source_kind.elt_size_in_bytes());
+        let length = self.len / width;
+        let (to, from) = (self.pointer()?, source.slice(0..length * source_width).pointer()?);
+        assert!(to.addr().is_multiple_of(width) && from.addr().is_multiple_of(source_width));
+        // SAFETY: both pointers are good for `length` aligned elements.
+        check(unsafe {
+            tt_cast(to, scalar_type(kind), from, scalar_type(source_kind), length as i64)
+        })
     }
-}
 
-/// The elements of dense host tensors, for writing; `None` for one that overlaps an earlier one in memory.
-///
-/// The caller has the model by `&mut`, and reads none of it through libtorch meanwhile.
-pub(crate) fn host_bytes_mut(tensors: &mut [tch::Tensor]) -> Result<Vec<Option<&mut [u8]>>> {
-    let runs =
-        tensors.iter().map(|tensor| inspect(tensor)?.host_run()).collect::<Result<Vec<_>>>()?;
-    let mut by_address: Vec<usize> = (0..runs.len()).collect();
-    by_address.sort_unstable_by_key(|&i| runs[i].0);
-    let mut slices: Vec<_> = runs.iter().map(|_| None).collect();
-    let mut end = 0;
-    for i in by_address {
-        let (start, len) = runs[i];
-        if start.addr() >= end {
-            end = start.addr() + len;
-            // SAFETY: `host_run` checked the run, and it starts after the end of every other slice made here.
-            slices[i] = Some(unsafe { slice::from_raw_parts_mut(start, len) });
+    /// Whether any of these floats of `kind` is infinite. False for any other dtype.
+    pub fn has_infinity(self, kind: Kind) -> Result<bool> {
+        macro_rules! any_is {
+            ($infinity:expr, $word:ty) => {{
+                let (words, mut found) = (self.pointer()?.cast::<$word>(), false);
+                for index in 0..self.len / size_of::<$word>() {
+                    // SAFETY: the word lies within `len`.
+                    found |= unsafe { words.add(index).read_unaligned() } << 1 == $infinity << 1;
+                }
+                found
+            }};
         }
+        Ok(match kind {
+            Kind::Half | Kind::ComplexHalf => any_is!(half::f16::INFINITY.to_bits(), u16),
+            Kind::BFloat16 => any_is!(half::bf16::INFINITY.to_bits(), u16),
+            Kind::Float | Kind::ComplexFloat => any_is!(f32::INFINITY.to_bits(), u32),
+            Kind::Double | Kind::ComplexDouble => any_is!(f64::INFINITY.to_bits(), u64),
+            _ => false,
+        })
     }
-    Ok(slices)
-}
-
-/// Converts host elements exactly as libtorch's `to` does.
-pub(crate) fn cast(to: &mut [u8], to_kind: Kind, from: &[u8], from_kind: Kind) -> Result<()> {
-    let (to_width, from_width) = (to_kind.elt_size_in_bytes(), from_kind.elt_size_in_bytes());
-    let length = from.len() / from_width;
-    if length == 0 {
-        return Ok(());
-    }
-    assert_eq!(to.len(), length * to_width);
-    assert!(
-        to.as_ptr().addr().is_multiple_of(to_width)
-            && from.as_ptr().addr().is_multiple_of(from_width)
-    );
-    // SAFETY: both slices hold `length` aligned elements, as asserted, and only `to` is written.
-    check(unsafe {
-        tt_cast(
-            to.as_mut_ptr(),
-            scalar_type(to_kind),
-            from.as_ptr(),
-            scalar_type(from_kind),
-            length as i64,
-        )
-    })
-}
-
-/// A tensor of `len` page-locked host bytes, which `card` can copy to and from without blocking.
-///
-/// It must outlive those copies: libtorch does not keep it for them.
-pub(crate) fn pinned(len: usize, card: usize) -> Result<tch::Tensor> {
-    allocate(len, card, true)
-}
-
-/// A tensor of `len` bytes on `card`, or pinned for it, that can be dropped after a sticky error.
-pub(super) fn allocate(len: usize, card: usize, pinned: bool) -> Result<tch::Tensor> {
-    let (len, device) =
-        (len.try_into().unwrap_or(i64::MAX), RawDevice::new(AnyDevice::Cuda(card))?);
-    // SAFETY: the bridge writes a new tensor to `out` unless it fails.
-    unsafe { new_tensor(|out| tt_allocate(len, device, pinned, out)) }
 }

@@ -1,18 +1,17 @@
 //! libtorch's fused optimizer kernels. They walk raw memory and check almost nothing, so they get
 //! only what [`Checked::new`] has checked.
 
-use std::{cell::Cell, marker::PhantomData, mem::MaybeUninit, ops::Range};
+use std::{marker::PhantomData, ops::Range};
 
 use tch::Kind;
 use torch_sys::C_tensor;
 
-use super::inspect::{Facts, Id, inspect};
+use super::inspect::{Facts, Id};
 use super::{Status, check, number, threads};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
 unsafe extern "C" {
-    fn tt_inspect_gradient(tensor: *const C_tensor, facts: *mut Facts<'_>) -> Status;
     fn tt_fused_step(
         rule: *const Rule,
         step: i64,
@@ -54,18 +53,12 @@ pub(crate) struct Rule {
     pub method: Method,
     pub nesterov: bool,
 }
+assert_layout!(Rule: 64, beta1: 16, eps: 32, dampening: 48, method: 56, nesterov: 57);
 
 impl Rule {
     /// How many tensors of state the rule keeps for a parameter.
     pub fn buffers(&self) -> usize {
         if self.method == Method::Sgd { usize::from(self.momentum != 0.0) } else { 2 }
-    }
-
-    /// The dtype in which the kernel must be given tensors of `kind`. In libtorch 2.11, the CPU's
-    /// SGD leaves most elements of a 16-bit parameter as they were.
-    pub fn working_kind(&self, kind: Kind, device: AnyDevice) -> Kind {
-        let narrow = matches!(kind, Kind::Half | Kind::BFloat16);
-        if narrow && self.method == Method::Sgd && device.is_cpu() { Kind::Float } else { kind }
     }
 }
 
@@ -75,21 +68,29 @@ struct Row {
     tensors: [Id; 4],
     elements: usize,
 }
+assert_layout!(Row: 40, elements: 32);
 
 /// A parameter, its gradient and its state, which the kernel can take as they are.
 #[derive(Clone, Copy)]
 pub(crate) struct Checked<'a> {
     row: Row,
     buffers: usize,
-    pub kind: Kind,
-    pub device: AnyDevice,
+    kind: Kind,
+    device: AnyDevice,
     tensors: PhantomData<&'a tch::Tensor>,
 }
 
 impl<'a> Checked<'a> {
-    /// `None` unless the tensors are plain runs that agree in length, dtype and device, and suit `rule`.
-    pub fn new(tensors: &[Facts<'a>], rule: &Rule) -> Option<Self> {
-        let first = &tensors[0];
+    /// `None` unless the tensors are plain runs of `f32` or `f64` that agree in length, dtype and
+    /// device, and suit `rule`.
+    pub fn new<'f>(
+        tensors: impl Iterator<Item = &'f Facts<'a>> + Clone,
+        rule: &Rule,
+    ) -> Option<Self>
+    where
+        'a: 'f,
+    {
+        let first = tensors.clone().next()?;
         let (kind, device, buffers) = (first.kind().ok()?, first.device().ok()?, rule.buffers());
         let fits = |facts: &Facts<'_>| {
             facts.contiguous
@@ -98,41 +99,60 @@ impl<'a> Checked<'a> {
                 && (facts.offset + facts.elements) * kind.elt_size_in_bytes() as i64
                     <= facts.storage_bytes
         };
-        let usable = tensors.len() == 2 + buffers
-            && rule.working_kind(kind, device) == kind
-            && tensors.iter().all(fits);
-        let ids = std::array::from_fn(|i| tensors.get(i).map_or(0, |facts| facts.id));
+        let usable = tensors.clone().count() == 2 + buffers
+            && matches!(kind, Kind::Float | Kind::Double)
+            && tensors.clone().all(fits);
+        let mut ids = tensors.map(|facts| facts.id);
+        let ids = std::array::from_fn(|_| ids.next().unwrap_or(0));
         let row = Row { tensors: ids, elements: first.elements as usize };
         usable.then_some(Self { row, buffers, kind, device, tensors: PhantomData })
+    }
+}
+
+/// The number of a step, counted from 1, also as a tensor on the device that takes it.
+pub(crate) struct StepNumber {
+    step: i64,
+    device: AnyDevice,
+    tensor: tch::Tensor,
+}
+
+impl StepNumber {
+    pub fn new(step: i64, device: AnyDevice) -> Result<Self> {
+        Ok(Self {
+            step,
+            device,
+            tensor: number::full(&[], step.into(), (Kind::Float, device.into()))?,
+        })
     }
 }
 
 /// Parameters of one dtype on one device that take the same step.
 pub(crate) struct Batch<'a> {
     rule: Rule,
-    step: i64,
-    like: Checked<'a>,
+    first: Option<Checked<'a>>,
     rows: Vec<Row>,
-    /// The step's number, on the parameters' device.
-    counter: tch::Tensor,
 }
 
 impl<'a> Batch<'a> {
-    /// An empty batch for parameters `like` this one, and step number `step`, counted from 1.
-    /// Running it allocates nothing more on a card.
-    pub fn new(rule: Rule, step: i64, like: Checked<'a>) -> Result<Self> {
-        Ok(Self { rule, step, like, rows: Vec::new(), counter: step_tensor(step, like.device)? })
+    pub fn new(rule: Rule) -> Self {
+        Self { rule, first: None, rows: Vec::new() }
     }
 
     /// Adds a parameter. The caller keeps parameters that overlap in separate batches.
-    pub fn push(&mut self, Checked { row, buffers, kind, device, .. }: Checked<'a>) {
-        assert!((buffers, kind, device) == (self.rule.buffers(), self.like.kind, self.like.device));
-        self.rows.push(row);
+    pub fn push(&mut self, checked: Checked<'a>) {
+        let first = self.first.get_or_insert(checked);
+        assert!(
+            (checked.buffers, checked.kind, checked.device)
+                == (self.rule.buffers(), first.kind, first.device)
+        );
+        self.rows.push(checked.row);
     }
 
-    /// Updates the parameters and their state in place, and marks the parameters as written.
-    pub fn run(self) -> Result<()> {
-        let Self { rule, step, like: Checked { device, .. }, rows, counter } = self;
+    /// Updates the parameters and their state in place, and marks the parameters as written. It
+    /// allocates nothing on a card.
+    pub fn run(self, &StepNumber { step, device, tensor: ref counter }: &StepNumber) -> Result<()> {
+        let Self { rule, first, rows } = self;
+        assert!(first.is_none_or(|first| first.device == device));
         let call = |rows: &[Row], counter: &tch::Tensor| {
             if rows.is_empty() {
                 return Ok(());
@@ -145,7 +165,7 @@ impl<'a> Batch<'a> {
         };
         let (small, large): (Vec<Row>, Vec<Row>) =
             rows.into_iter().partition(|row| device.is_cpu() && row.elements < LARGE);
-        call(&large, &counter)?;
+        call(&large, counter)?;
         let mut cost = 0;
         let tasks = small.chunk_by(|row, _| {
             cost = if cost < TASK { cost + row.elements + OVERHEAD } else { 0 };
@@ -157,12 +177,10 @@ impl<'a> Batch<'a> {
             tasks = small.chunks(small.len().div_ceil(2)).collect();
         }
         // A counter each, since threads that share one fight over its reference count.
-        threads::for_each(tasks, |rows, _: &mut ()| call(rows, &step_tensor(step, device)?))
+        threads::for_each(tasks, |rows, _: &mut ()| {
+            call(rows, &StepNumber::new(step, device)?.tensor)
+        })
     }
-}
-
-fn step_tensor(step: i64, device: AnyDevice) -> Result<tch::Tensor> {
-    number::full(&[], step.into(), (Kind::Float, device.into()))
 }
 
 impl Facts<'_> {
@@ -172,28 +190,5 @@ impl Facts<'_> {
             self.sizes().iter().zip(self.strides()).map(|(size, stride)| (size - 1) * stride);
         let elements = if self.elements == 0 { 0 } else { 1 + reach.sum::<i64>() as usize };
         Ok(self.data.addr()..self.data.addr() + elements * self.kind()?.elt_size_in_bytes())
-    }
-}
-
-/// The one element of an `i64` tensor on the host, to read and write without calling libtorch.
-///
-/// The caller has the tensor's owner by `&mut`, and reads none of it through libtorch meanwhile.
-pub(crate) fn counter(tensor: &tch::Tensor) -> Result<&Cell<i64>> {
-    let facts = inspect(tensor)?;
-    let element = facts.data.cast::<Cell<i64>>();
-    assert!(facts.kind()? == Kind::Int64 && facts.host_bytes()?.len() == 8 && element.is_aligned());
-    // SAFETY: as asserted, it points to an aligned `i64` in the borrowed tensor's storage.
-    Ok(unsafe { &*element })
-}
-
-/// As [`inspect`], for the gradient of a leaf, without making a handle on it.
-///
-/// The caller has the model by `&mut`, and replaces no gradient while it uses the result.
-pub(crate) fn inspect_gradient(leaf: &tch::Tensor) -> Result<Facts<'_>> {
-    let mut facts = MaybeUninit::uninit();
-    // SAFETY: the pointer is to a live tensor, and the bridge initialises all of `facts`.
-    unsafe {
-        check(tt_inspect_gradient(leaf.as_ptr(), facts.as_mut_ptr()))?;
-        Ok(facts.assume_init())
     }
 }

@@ -1,4 +1,7 @@
-//! A device's default random generator.
+//! The random generator that the calling thread draws from on a device.
+
+use std::ffi::c_void;
+use std::panic::{self, AssertUnwindSafe};
 
 use torch_sys::C_tensor;
 
@@ -7,10 +10,48 @@ use crate::device::AnyDevice;
 use crate::error::Result;
 
 unsafe extern "C" {
+    fn tt_with_own_generators(
+        seed: u64,
+        work: unsafe extern "C" fn(*mut c_void),
+        context: *mut c_void,
+    ) -> Status;
+    safe fn tt_seed_own_generators(seed: u64) -> bool;
     safe fn tt_generator_seed(device: RawDevice, seed: &mut u64) -> Status;
     safe fn tt_generator_set_seed(device: RawDevice, seed: u64) -> Status;
     fn tt_generator_state(device: RawDevice, out: *mut *mut C_tensor) -> Status;
     fn tt_generator_set_state(device: RawDevice, state: *const C_tensor) -> Status;
+}
+
+/// Runs `body` with generators that this thread has to itself, all starting from `seed`. Threads
+/// that share one would get their numbers in the order that they happen to arrive.
+///
+/// A kernel that takes no generator, such as CUDA's fused dropout, still uses the device's default.
+pub(crate) fn with_own<T>(seed: u64, body: impl FnOnce() -> T) -> Result<T> {
+    unsafe extern "C" fn call(context: *mut c_void) {
+        // SAFETY: `with_own` passes a closure that outlives the bridge call.
+        unsafe { (*context.cast::<&mut dyn FnMut()>())() }
+    }
+    let (mut body, mut outcome) = (Some(body), None);
+    // A panic must not unwind through C++, so it is carried back.
+    let mut work: &mut dyn FnMut() =
+        &mut || outcome = body.take().map(|body| panic::catch_unwind(AssertUnwindSafe(body)));
+    // SAFETY: `work` does not unwind, and is called on this thread before the bridge returns.
+    check(unsafe { tt_with_own_generators(seed, call, (&raw mut work).cast()) })?;
+    Ok(outcome
+        .expect("the bridge has called it")
+        .unwrap_or_else(|panic| panic::resume_unwind(panic)))
+}
+
+/// Seeds every generator that the calling thread draws from.
+pub(crate) fn seed_all(seed: u64) {
+    if !tt_seed_own_generators(seed) {
+        tch::manual_seed(seed.cast_signed());
+    }
+}
+
+/// A seed for other generators, from the CPU's.
+pub(crate) fn draw_seed() -> Result<u64> {
+    Ok(tch::Tensor::f_randint(i64::MAX, [1], tch::kind::INT64_CPU)?.f_int64_value(&[0])? as u64)
 }
 
 pub(crate) fn seed(device: AnyDevice) -> Result<u64> {

@@ -1,17 +1,20 @@
 //! A tensor's metadata, including the identities that tch does not expose.
 
-use std::{marker::PhantomData, mem::MaybeUninit, slice};
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+use std::{ffi::c_void, marker::PhantomData, mem::MaybeUninit, ops::Deref, slice};
 
 use smallvec::SmallVec;
 use tch::Kind;
 use torch_sys::C_tensor;
 
+use super::note::Note;
 use super::{RawDevice, Status, check};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
-    fn tt_inspect(tensor: *const C_tensor, facts: *mut Facts<'_>) -> Status;
+    fn tt_inspect(tensor: *const C_tensor, fields: *mut Fields<'_>) -> Status;
 }
 
 /// Sizes or strides. Up to six need no allocation.
@@ -20,18 +23,29 @@ pub(crate) type Dims = SmallVec<[i64; 6]>;
 /// An address that identifies a libtorch object while it lives; 0 for none.
 pub(crate) type Id = usize;
 
-/// What libtorch knows about a tensor. All zero for an undefined one.
-///
-/// Read it and let it go: an in-place change of shape through another handle outdates it.
+/// What libtorch knew about a tensor when it was inspected. All zero for an undefined one.
+#[derive(Clone, Copy)]
+pub(crate) struct Facts<'a> {
+    fields: Fields<'a>,
+    /// Copies, since another handle can resize the tensor: the sizes, and from `INLINE` on the strides.
+    dims: [i64; 2 * INLINE],
+    /// The same for more axes than fit there.
+    long: Option<&'static [Vec<i64>; 2]>,
+}
+
+const INLINE: usize = 6;
+
+/// The part of [`Facts`] that the bridge writes.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Facts<'a> {
+pub(crate) struct Fields<'a> {
     /// Equal for all handles on one tensor.
     pub id: Id,
     /// Equal for all views of one storage. 0 unless `strided`.
     pub storage: Id,
     /// The tensor that autograd regards this as a view of.
     pub base: Id,
+    note: *const c_void,
     pub(super) data: *mut u8,
     sizes: *const i64,
     strides: *const i64,
@@ -41,6 +55,10 @@ pub(crate) struct Facts<'a> {
     pub elements: i64,
     /// The size of the whole storage.
     pub storage_bytes: i64,
+    /// Counts the writes in place, through this tensor and its views.
+    pub version: u32,
+    /// How many handles there are on it.
+    pub handles: u32,
     pub(super) device: RawDevice,
     pub(super) scalar_type: i8,
     /// An ordinary tensor whose bytes are its values: not sparse, quantized or lazily negated.
@@ -54,11 +72,26 @@ pub(crate) struct Facts<'a> {
     /// The result of an operation that autograd recorded.
     pub computed: bool,
     pub has_gradient: bool,
+    /// A view that was taken under `no_grad`, and so passes no gradient to its base.
+    pub cut_off: bool,
     tensor: PhantomData<&'a tch::Tensor>,
 }
+assert_layout!(
+    Fields<'_>: 112, note: 24, sizes: 40, rank: 56, storage_bytes: 80, version: 88, device: 96,
+    strided: 99, trainable: 102, cut_off: 105
+);
 
-// SAFETY: its pointers are only read, and lead to metadata that the borrow keeps alive.
-unsafe impl Sync for Facts<'_> {}
+// SAFETY: its raw pointers are followed only by `inspect`, by `Bytes` after a check, and to a note.
+unsafe impl Sync for Fields<'_> {}
+
+impl<'a> Deref for Facts<'a> {
+    type Target = Fields<'a>;
+
+    #[inline]
+    fn deref(&self) -> &Fields<'a> {
+        &self.fields
+    }
+}
 
 /// tch's kinds, at their positions in `c10::ScalarType`.
 const KINDS: [Option<Kind>; 27] = {
@@ -104,39 +137,62 @@ pub(super) fn scalar_type(kind: Kind) -> i8 {
     KINDS.iter().position(|&known| known == Some(kind)).map_or(-1, |position| position as i8)
 }
 
-/// Reads `tensor`'s metadata in one call, with no allocation.
+/// Reads `tensor`'s metadata in one call.
 #[inline]
 pub(crate) fn inspect(tensor: &tch::Tensor) -> Result<Facts<'_>> {
-    let mut facts = MaybeUninit::uninit();
-    // SAFETY: the pointer is to a live `at::Tensor`, and the bridge initialises all of `facts`,
-    // whose layout its own `Facts` repeats.
-    unsafe {
-        check(tt_inspect(tensor.as_ptr(), facts.as_mut_ptr()))?;
-        Ok(facts.assume_init())
+    let mut fields = MaybeUninit::<Fields<'_>>::uninit();
+    // SAFETY: the pointer is to a live `at::Tensor`, and the bridge initialises all of `fields`. The
+    // tensor has `rank` values at each pointer that is not null.
+    let (fields, [sizes, strides]) = unsafe {
+        check(tt_inspect(tensor.as_ptr(), fields.as_mut_ptr()))?;
+        let fields = fields.assume_init();
+        let dims = |start: *const i64| match start.is_null() {
+            true => &[][..],
+            false => slice::from_raw_parts(start, fields.rank as usize),
+        };
+        (fields, [dims(fields.sizes), dims(fields.strides)])
+    };
+    let mut facts = Facts { fields, dims: [0; 2 * INLINE], long: None };
+    if sizes.len() > INLINE {
+        facts.long = Some(intern([sizes.into(), strides.into()]));
+    } else {
+        facts.dims[..sizes.len()].copy_from_slice(sizes);
+        facts.dims[INLINE..][..strides.len()].copy_from_slice(strides);
     }
+    Ok(facts)
 }
 
-impl Facts<'_> {
+/// A copy that lasts, made once for each of the few layouts with so many axes.
+#[cold]
+fn intern(dims: [Vec<i64>; 2]) -> &'static [Vec<i64>; 2] {
+    static KNOWN: Mutex<BTreeSet<&[Vec<i64>; 2]>> = Mutex::new(BTreeSet::new());
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let lasting = known.get(&dims).copied().unwrap_or_else(|| Box::leak(Box::new(dims)));
+    known.insert(lasting);
+    lasting
+}
+
+impl<'a> Facts<'a> {
     /// False for `tch::Tensor::new()` and for an absent gradient.
     pub fn defined(&self) -> bool {
         self.id != 0
     }
 
+    #[inline]
     pub fn sizes(&self) -> &[i64] {
-        self.dims(self.sizes)
+        self.long.map_or_else(|| &self.dims[..self.rank as usize], |[sizes, _]| sizes)
     }
 
     /// Empty unless `strided`.
+    #[inline]
     pub fn strides(&self) -> &[i64] {
-        self.dims(self.strides)
+        let rank = if self.strided { self.rank as usize } else { 0 };
+        self.long.map_or_else(|| &self.dims[INLINE..][..rank], |[_, strides]| strides)
     }
 
-    fn dims(&self, start: *const i64) -> &[i64] {
-        if start.is_null() {
-            return &[];
-        }
-        // SAFETY: libtorch keeps `rank` values there, in the tensor that this value borrows.
-        unsafe { slice::from_raw_parts(start, self.rank as usize) }
+    pub fn note(&self) -> Option<&'a Note> {
+        // SAFETY: it is null, or the note that the borrowed tensor keeps for good.
+        unsafe { self.fields.note.cast::<Note>().as_ref() }
     }
 
     #[inline]

@@ -1,16 +1,15 @@
-//! Host memory on huge pages, given back page by page.
+//! Host memory on huge pages.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, UncheckedAdvice};
 
 /// The size of a transparent huge page on x86-64, and on Arm with 4 KiB pages.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// Batches come and go many times a second, and the kernel zeroes every fresh page. So small
-/// mappings keep their pages and are reused, as long as all such come to no more than this.
+/// The kernel zeroes every fresh page. So small mappings keep their pages and are reused, as long
+/// as all such come to no more than this.
 const WARM_BYTES: usize = 32 << 20;
 
 struct Warm {
@@ -30,28 +29,25 @@ pub(super) struct Mapping {
     /// `None` only while it is dropped.
     map: Option<MmapMut>,
     pub start: *mut u8,
-    /// How many tensors are on each page; `None` for a warm mapping.
-    tenants: Option<Box<[AtomicU32]>>,
+    warm: bool,
 }
 
 impl Mapping {
     /// Zeros that nothing has touched.
     pub fn fresh(len: usize) -> Option<Self> {
-        let map = map(len)?;
-        let tenants = (0..len.div_ceil(HUGE_PAGE)).map(|_| AtomicU32::new(0)).collect();
-        Some(Self::on(map, Some(tenants)))
+        Some(Self::on(map(len)?, false))
     }
 
-    /// Memory with any contents.
-    pub fn reused(len: usize) -> Option<Self> {
+    /// Memory with any contents, if the warm mappings have room for it.
+    pub fn warm(len: usize) -> Option<Self> {
         let needed = len.checked_next_multiple_of(HUGE_PAGE)?;
         let mut warm = WARM.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(fits) = warm.spare.iter().position(|map| capacity(map) == needed) {
-            return Some(Self::on(warm.spare.swap_remove(fits), None));
+            return Some(Self::on(warm.spare.swap_remove(fits), true));
         }
         let spare: usize = warm.spare.iter().map(capacity).sum();
         if needed > WARM_BYTES - (warm.bytes - spare) {
-            return Self::fresh(len);
+            return None;
         }
         while needed > WARM_BYTES - warm.bytes {
             let oldest = warm.spare.remove(0);
@@ -59,46 +55,40 @@ impl Mapping {
         }
         let map = map(len)?;
         warm.bytes += needed;
-        Some(Self::on(map, None))
+        Some(Self::on(map, true))
     }
 
-    fn on(mut map: MmapMut, tenants: Option<Box<[AtomicU32]>>) -> Self {
+    fn on(mut map: MmapMut, warm: bool) -> Self {
         let start = map.as_mut_ptr().wrapping_add(map.as_ptr().align_offset(HUGE_PAGE));
-        Self { map: Some(map), start, tenants }
+        Self { map: Some(map), start, warm }
     }
 
-    /// Notes a tensor on `bytes`, and returns the pages to [`vacate`](Self::vacate) after it.
-    pub fn occupy(&self, bytes: Range<usize>) -> Range<usize> {
-        let Some(tenants) = self.tenants.as_ref().filter(|_| !bytes.is_empty()) else {
-            return 0..0;
-        };
-        let pages = bytes.start / HUGE_PAGE..bytes.end.div_ceil(HUGE_PAGE);
-        for page in &tenants[pages.clone()] {
-            page.fetch_add(1, Ordering::Relaxed);
+    /// Gives back the pages that lie wholly in `bytes`, which then read as zeros.
+    pub fn vacate(&self, bytes: Range<usize>) {
+        let Some(map) = self.map.as_ref().filter(|_| !self.warm) else { return };
+        let page = page_size();
+        let (first, end) = (bytes.start.next_multiple_of(page), bytes.end / page * page);
+        if first < end {
+            let offset = self.start.addr() - map.as_ptr().addr() + first;
+            // SAFETY: the memory is reached only through raw pointers, so its contents may change.
+            let _ = unsafe {
+                map.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, end - first)
+            };
         }
-        pages
-    }
-
-    /// Gives back those of a dropped tensor's `pages` that no other tensor is on.
-    pub fn vacate(&self, pages: Range<usize>) {
-        let (Some(map), Some(tenants)) = (&self.map, &self.tenants) else { return };
-        // Only the first and last page can have other tenants, so the vacated ones are one run.
-        let mut vacated = pages.filter(|&page| tenants[page].fetch_sub(1, Ordering::AcqRel) == 1);
-        let Some(first) = vacated.next() else { return };
-        let offset = self.start.addr() - map.as_ptr().addr() + first * HUGE_PAGE;
-        let len = (1 + vacated.count()) * HUGE_PAGE;
-        // SAFETY: no tensor is left on these pages, so nothing sees them turn to zeros.
-        let _ =
-            unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, len) };
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.tenants.is_none() {
+        if self.warm {
             WARM.lock().unwrap_or_else(PoisonError::into_inner).spare.extend(self.map.take());
         }
     }
+}
+
+pub(super) fn page_size() -> usize {
+    // SAFETY: it only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 fn map(len: usize) -> Option<MmapMut> {

@@ -1,13 +1,22 @@
 //! The Rust half of the C++ bridge, and all of the crate's `unsafe` code.
 //!
 //! Everything that this module exports is safe to call. It reads sizes from libtorch, never from
-//! a type.
+//! a type, and hands out no reference to memory that another handle could write or free.
 #![allow(unsafe_code)]
+
+/// Asserts the size of a struct that the bridge repeats, and the offsets of some of its fields.
+macro_rules! assert_layout {
+    ($type:ty: $size:literal $(, $field:ident: $offset:literal)*) => {
+        const _: () =
+            assert!(size_of::<$type>() == $size $(&& std::mem::offset_of!($type, $field) == $offset)*);
+    };
+}
 
 pub(crate) mod autograd;
 pub(crate) mod backend;
 pub(crate) mod block;
 pub(crate) mod bytes;
+pub(crate) mod exit;
 pub(crate) mod frozen;
 pub(crate) mod fused;
 pub(crate) mod generator;
@@ -15,14 +24,19 @@ pub(crate) mod generator;
 pub(crate) mod group;
 pub(crate) mod inspect;
 pub(crate) mod mapping;
+pub(crate) mod note;
 pub(crate) mod number;
 #[cfg(all(libtorch_cuda, target_os = "linux"))]
 mod nvrtc;
 pub(crate) mod observer;
+pub(crate) mod read_only;
 pub(crate) mod sizes;
 pub(crate) mod storages;
 pub(crate) mod stream;
+pub(crate) mod tensors;
 pub(crate) mod threads;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod trim;
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -74,6 +88,7 @@ struct RawDevice {
     kind: i8,
     index: i8,
 }
+assert_layout!(RawDevice: 2, index: 1);
 
 impl RawDevice {
     // From `c10::DeviceType`.

@@ -91,6 +91,7 @@ operations! {
     clamp = atg_clamp(x; min, max);
     where_else = atg_where_scalarother(mask, x; n);
     masked_fill = atg_masked_fill(x, mask; n);
+    masked_fill_in_place = atg_masked_fill_(x, mask; n);
     full_like = atg_full_like(x; n);
     fill = atg_fill_(x; n);
 }

@@ -18,6 +18,7 @@ pub(crate) struct Storage {
     /// How many tensors are on it. All handles on one tensor count as one.
     pub users: usize,
 }
+assert_layout!(Storage: 24, bytes: 8, users: 16);
 
 /// One for an ordinary tensor, up to three for a sparse one, and none for an undefined one.
 pub(crate) fn storages(tensor: &tch::Tensor) -> Result<impl Iterator<Item = Storage> + use<>> {

@@ -3,7 +3,7 @@
 //! Each thread has a current card, and on each card a current stream, where libtorch queues its work.
 
 use std::{collections::BTreeSet, sync::OnceLock};
-use std::{ffi::c_void, marker::PhantomData, mem::offset_of, ptr};
+use std::{ffi::c_void, marker::PhantomData, ptr};
 
 use torch_sys::C_tensor;
 
@@ -42,7 +42,7 @@ pub(crate) struct Stream {
     id: i64,
     device: RawDevice,
 }
-const _: () = assert!(size_of::<Stream>() == 16 && offset_of!(Stream, device) == 8);
+assert_layout!(Stream: 16, device: 8);
 
 impl Stream {
     fn get(card: usize, pooled: bool) -> Result<Self> {

@@ -7,7 +7,7 @@ use crate::dtype::{DType, Float};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::Shape;
 use crate::shape::same::SameShape;
-use crate::sys::autograd::recording;
+use crate::sys::autograd::{gradient, recording};
 use crate::sys::inspect::inspect;
 
 /// Runs `body` without recording gradients on this thread, and restores the mode even on a panic.
@@ -37,11 +37,22 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         self.as_tch().requires_grad()
     }
 
-    /// The gradient that `backward` has accumulated in this leaf, if any. It is not a copy.
+    /// The gradient that `backward` has accumulated in this leaf, if any. It is not a copy, unless
+    /// it is sparse.
+    ///
+    /// # Panics
+    /// In a job of several ranks, between `DataParallel::accumulate` and the end of the step.
     #[track_caller]
     pub fn grad(&self) -> Option<Self> {
-        let kept = run("grad", &[&self.handle], || Ok(inspect(self.as_tch())?.has_gradient));
-        if kept.or_panic() { Some(self.unary("grad", tch::Tensor::f_grad)) } else { None }
+        let read = run("grad", &[&self.handle], || {
+            let facts = inspect(self.as_tch())?;
+            if let Some(note) = facts.note() {
+                note.set_independent();
+                note.expect_shown()?;
+            }
+            gradient(self.as_tch(), &facts)
+        });
+        read.or_panic().map(|gradient| Self::assume(gradient, self.handle.device))
     }
 
     /// Adds the gradient of this scalar to every leaf that it was computed from.

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use super::call::{OrPanic, expect_shape, run, shape_error};
+use crate::deferred;
 use crate::device::{AnyDevice, Device, Placement};
 use crate::dtype::{self, AnyDType, DType};
 use crate::error::{Error, ErrorKind, Result};
@@ -80,11 +81,13 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
 
     /// The tch tensor inside, for any operation that tch has.
     pub fn as_tch(&self) -> &tch::Tensor {
+        deferred::before_use(&self.handle.tch);
         &self.handle.tch
     }
 
     /// Unwraps the tch tensor.
     pub fn into_tch(self) -> tch::Tensor {
+        deferred::before_use(&self.handle.tch);
         self.handle.tch
     }
 
@@ -95,7 +98,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
 
     /// The length of each axis.
     pub fn shape(&self) -> Vec<usize> {
-        self.as_tch().size().into_iter().map(|size| size as usize).collect()
+        self.handle.tch.size().into_iter().map(|size| size as usize).collect()
     }
 
     /// The length of one axis: `x.size(Batch)` or `x.size(At::<0>)`.
@@ -109,17 +112,17 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
 
     /// The number of axes.
     pub fn dim(&self) -> usize {
-        self.as_tch().dim()
+        self.handle.tch.dim()
     }
 
     /// The number of elements.
     pub fn numel(&self) -> usize {
-        self.as_tch().numel()
+        self.handle.tch.numel()
     }
 
     /// The dtype, as tch names it.
     pub fn dtype(&self) -> tch::Kind {
-        self.as_tch().kind()
+        self.handle.tch.kind()
     }
 }
 

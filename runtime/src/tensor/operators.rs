@@ -10,7 +10,7 @@ use crate::dtype::{DType, Float, Number, Numeric};
 use crate::error::Result;
 use crate::parameter::Parameter;
 use crate::shape::Shape;
-use crate::sys::number;
+use crate::sys::{inspect::inspect, number};
 
 /// Calls `$each!` with each way of writing a tensor of dtype `$dtype`, after the other arguments.
 macro_rules! for_each_form {
@@ -157,6 +157,7 @@ macro_rules! assignments {
             fn $method(&mut self, other: R) {
                 let _untracked = tch::no_grad_guard();
                 let mut target = self.as_tch().shallow_clone();
+                run($symbol, &[&self.handle], || inspect(&target)?.expect_writable()).or_panic();
                 match other.side().0 {
                     Value::Number(value) => {
                         run($symbol, &[&self.handle], || number::$number(&target, value).map(drop))

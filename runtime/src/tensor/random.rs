@@ -8,13 +8,15 @@ use crate::shape::Dyn;
 use crate::sys::{backend, generator};
 
 /// Seeds libtorch's generators on every device. The samples are PyTorch's for the same seed.
+///
+/// A replica's closure and a prefetched source have generators of their own, and there it seeds those.
 pub fn manual_seed(seed: u64) {
     deferred::catch_up();
-    tch::manual_seed(seed.cast_signed());
+    generator::seed_all(seed);
 }
 
-/// The generator that a device's random tensors and dropout masks come from, in all threads. The
-/// logical CPU devices share one.
+/// The generator that a device's random tensors and dropout masks come from. The logical CPU
+/// devices share one, and so do all threads but those of replicas and of prefetching.
 ///
 /// ```
 /// use typetorch::{Generator, prelude::*};

@@ -1,20 +1,19 @@
 //! Runs a batch of dense copies, each by the fastest way between its two devices.
 
-use std::sync::Arc;
-
 use smallvec::SmallVec;
 use tch::Kind;
 
 use super::host::{self, Cast, Fill, Source};
-use super::packing::{Packing, Place};
+use super::overflow::can_overflow;
+use super::packing::{self, Place};
 use super::ring::Ring;
-use super::staged::{self, OnCard, Parts};
+use super::staged::{self, OnCard};
 use crate::device::AnyDevice;
 use crate::error::Result;
-use crate::sys::block::{Block, Form};
+use crate::sys::block::Form;
 use crate::sys::inspect::{Facts, inspect};
 use crate::sys::stream::Stream;
-use crate::sys::threads;
+use crate::sys::{tensors, threads};
 use crate::tree::Order;
 
 /// A new tensor to make as a copy of a dense one, with its strides.
@@ -25,7 +24,7 @@ pub(super) struct Job<'a> {
     trainable: bool,
 }
 
-/// Jobs that agree in these are packed and copied together.
+/// Jobs that agree in these are copied together.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Lane {
     from: AnyDevice,
@@ -58,45 +57,48 @@ impl<'a> Job<'a> {
 
 /// A row-major host tensor of dtype `to`, from elements of dtype `from` in memory or in a file.
 pub(crate) fn read(source: Source<'_>, sizes: &[i64], from: Kind, to: Kind) -> Result<tch::Tensor> {
-    let form = Form::RowMajor(sizes);
-    let packing =
-        Packing::for_host(std::iter::once(form.elements().saturating_mul(to.elt_size_in_bytes())));
-    let blocks = packing.fill_host(|targets| {
-        let mut fills: Vec<_> = targets.map(|to| Fill { to, from: source }).collect();
-        host::fill(&mut fills, Cast { from, to })
-    })?;
-    blocks[0].tensor(0, to, form, false)
+    let tensor = packing::allocate(sizes, to, AnyDevice::Cpu(0))?;
+    host::fill(&[Fill { to: inspect(&tensor)?.bytes()?, from: source }], Cast { from, to })?;
+    Ok(tensor)
 }
 
-/// Makes the jobs' tensors, in order. When it returns, no copy is in flight.
-pub(super) fn run(jobs: &[Job<'_>]) -> Result<Tensors> {
+/// The tensors of a batch, in the order of its jobs.
+pub(super) struct Copies {
+    pub tensors: Tensors,
+    /// It is known already that no cast in it overflowed.
+    pub in_range: bool,
+}
+
+/// Makes the jobs' tensors. When it returns, no copy is in flight.
+pub(super) fn run(jobs: &[Job<'_>]) -> Result<Copies> {
     let mut lanes = SmallVec::<[Lane; 4]>::new();
     for job in jobs {
         if !lanes.contains(&job.lane) {
             lanes.push(job.lane);
         }
     }
-    match lanes[..] {
-        [Lane { from: AnyDevice::Cpu(_), to: AnyDevice::Cpu(_), .. }] => return within_host(jobs),
-        [_] => return Ring::run(|ring| Ok(run_lanes(ring, &[jobs.to_vec()])?.remove(0))),
-        _ => {}
+    if let [Lane { from: AnyDevice::Cpu(_), to: AnyDevice::Cpu(_), .. }] = lanes[..] {
+        return within_host(jobs);
     }
     let jobs_of = |&lane: &Lane| jobs.iter().copied().filter(|job| job.lane == lane).collect();
     let mut waiting: Vec<Vec<_>> = lanes.iter().map(jobs_of).collect();
-    let mut results = Vec::with_capacity(lanes.len());
+    let (mut results, mut in_range) = (Vec::with_capacity(lanes.len()), true);
     Ring::run(|ring| {
         while !waiting.is_empty() {
             let mut together = vec![waiting.remove(0)];
             let replicas: Vec<_> =
                 waiting.extract_if(.., |other| are_replicas(&together[0], other)).collect();
             together.extend(replicas);
-            let tensors = run_lanes(ring, &together)?.into_iter().map(Tensors::into_iter);
-            results.extend(together.iter().map(|jobs| jobs[0].lane).zip(tensors));
+            for (jobs, copies) in together.iter().zip(run_lanes(ring, &together)?) {
+                let Cast { from, to } = jobs[0].lane.cast;
+                in_range &= copies.in_range || !can_overflow(from, to);
+                results.push((jobs[0].lane, copies.tensors.into_iter()));
+            }
         }
         Ok(())
     })?;
     let mut next = |job: &Job<'_>| results.iter_mut().find(|(lane, _)| *lane == job.lane)?.1.next();
-    Ok(jobs.iter().filter_map(&mut next).collect())
+    Ok(Copies { tensors: jobs.iter().filter_map(&mut next).collect(), in_range })
 }
 
 /// Whether two lanes take the same host elements to two cards.
@@ -114,36 +116,36 @@ fn are_replicas(a: &[Job<'_>], b: &[Job<'_>]) -> bool {
 const STAGED: (usize, usize) = (4, 1 << 20);
 
 /// The tensors of one lane, or of several that [are replicas](are_replicas).
-fn run_lanes(ring: &mut Ring, lanes: &[Vec<Job<'_>>]) -> Result<Vec<Tensors>> {
+fn run_lanes(ring: &mut Ring, lanes: &[Vec<Job<'_>>]) -> Result<Vec<Copies>> {
     use AnyDevice::{Cpu, Cuda};
     let jobs = &lanes[0];
     let Lane { from, to, background, .. } = jobs[0].lane;
     let few = jobs.len() < STAGED.0 && jobs.iter().all(|job| job.result_bytes() < STAGED.1);
-    Ok(vec![match (from, to) {
-        (Cpu(_), Cpu(_)) => within_host(jobs)?,
-        (Cpu(_), Cuda(card)) if background => upload_in_background(ring, jobs, card)?,
-        (Cpu(_), Cuda(_)) if !few || lanes.len() > 1 => return upload(ring, lanes),
-        (Cuda(card), Cpu(_)) if !few => download(ring, jobs, card)?,
-        (Cuda(from), Cuda(to)) => between_cards(ring, jobs, from, to)?,
-        _ => one_by_one(jobs)?,
-    }])
+    let tensors = match (from, to) {
+        (Cpu(_), Cpu(_)) => return Ok(vec![within_host(jobs)?]),
+        (Cpu(_), Cuda(card)) if background => vec![upload_in_background(ring, jobs, card)?],
+        (Cpu(_), Cuda(_)) if !few || lanes.len() > 1 => upload(ring, lanes)?,
+        (Cuda(card), Cpu(_)) if !few => vec![download(ring, jobs, card)?],
+        (Cuda(card), Cuda(_)) => vec![between_cards(ring, jobs, card)?],
+        _ => vec![one_by_one(jobs)?],
+    };
+    Ok(tensors.into_iter().map(|tensors| Copies { tensors, in_range: false }).collect())
 }
 
 /// How many tensors a thread makes at a time.
 const ADOPTIONS: usize = 128;
 
-/// Puts each job's tensor on its place in `blocks`.
-fn adopt(jobs: &[Job<'_>], packing: &Packing, blocks: &[Arc<Block>]) -> Result<Tensors> {
+/// Puts each job's tensor on its place.
+fn adopt(jobs: &[Job<'_>], places: &[Place]) -> Result<Tensors> {
     let tensor = |(job, place): (&Job<'_>, &Place)| {
-        let form = Form::Like(job.source);
-        blocks[place.block].tensor(place.bytes.start, job.lane.cast.to, form, job.trainable)
+        place.tensor(job.lane.cast.to, Form::Like(job.source), job.trainable)
     };
     if jobs.len() <= ADOPTIONS {
-        return jobs.iter().zip(&packing.places).map(tensor).collect();
+        return jobs.iter().zip(places).map(tensor).collect();
     }
     // For small tensors, making them takes longer than copying them.
     let mut made: Vec<_> = jobs.chunks(ADOPTIONS).map(|_| Vec::new()).collect();
-    let tasks = jobs.chunks(ADOPTIONS).zip(packing.places.chunks(ADOPTIONS)).zip(&mut made);
+    let tasks = jobs.chunks(ADOPTIONS).zip(places.chunks(ADOPTIONS)).zip(&mut made);
     threads::for_each(tasks.collect(), |((jobs, places), made), (): &mut ()| {
         *made = jobs.iter().zip(places).map(tensor).collect::<Result<_>>()?;
         Ok(())
@@ -153,44 +155,42 @@ fn adopt(jobs: &[Job<'_>], packing: &Packing, blocks: &[Arc<Block>]) -> Result<T
     Ok(tensors)
 }
 
-fn within_host(jobs: &[Job<'_>]) -> Result<Tensors> {
-    let packing = Packing::for_host(jobs.iter().map(Job::result_bytes));
-    let blocks = packing.fill_host(|targets| {
-        let mut fills = SmallVec::<[_; 4]>::with_capacity(jobs.len());
-        for (job, to) in jobs.iter().zip(targets) {
-            fills.push(Fill { to, from: Source::Memory(job.source.host_bytes()?) });
-        }
-        host::fill(&mut fills, jobs[0].lane.cast)
-    })?;
-    adopt(jobs, &packing, &blocks)
+fn within_host(jobs: &[Job<'_>]) -> Result<Copies> {
+    let places = packing::place(jobs.iter().map(Job::result_bytes))?;
+    let mut fills = SmallVec::<[_; 4]>::with_capacity(jobs.len());
+    for (job, place) in jobs.iter().zip(&places) {
+        fills.push(Fill { to: place.bytes(), from: Source::Memory(job.source.bytes()?) });
+    }
+    let infinite = host::fill(&fills, jobs[0].lane.cast)?;
+    Ok(Copies { tensors: adopt(jobs, &places)?, in_range: !infinite })
 }
 
-/// The jobs' tensors on their card, yet to be written, and a vector on each of their buckets.
-fn allocate(jobs: &[Job<'_>], packing: &Packing) -> Result<(Tensors, OnCard)> {
-    let Lane { to, cast, .. } = jobs[0].lane;
-    let card = to.card().expect("the lane ends on a card");
-    let bucket = |&len: &usize| {
-        let block = Arc::new(Block::on_card(len, card)?);
-        let length = [(len / cast.to.elt_size_in_bytes()) as i64];
-        Ok((block.tensor(0, cast.to, Form::RowMajor(&length), false)?, block))
+/// The jobs' tensors on their card, yet to be written, and the same as vectors.
+fn allocate(jobs: &[Job<'_>]) -> Result<(Tensors, OnCard)> {
+    let Lane { to, cast, background, .. } = jobs[0].lane;
+    let empty = |&Job { source, trainable, .. }: &Job<'_>| {
+        let tensor = match background {
+            true => tensors::empty_for_streams(source, (cast.to, to.into()))?,
+            false => tch::Tensor::f_empty_strided(
+                source.sizes(),
+                source.strides(),
+                (cast.to, to.into()),
+            )?,
+        };
+        let vector = inspect(&tensor)?.flat()?;
+        Ok((if trainable { tensor.f_set_requires_grad(true)? } else { tensor }, vector))
     };
-    let (vectors, blocks): (_, Vec<_>) =
-        packing.blocks.iter().map(bucket).collect::<Result<_>>()?;
-    Ok((adopt(jobs, packing, &blocks)?, (card, vectors)))
+    let (tensors, vectors) = jobs.iter().map(empty).collect::<Result<_>>()?;
+    Ok((tensors, (to.card().expect("the lane ends on a card"), vectors)))
 }
 
 fn upload<'a>(ring: &mut Ring, lanes: &[impl AsRef<[Job<'a>]>]) -> Result<Vec<Tensors>> {
     let jobs = lanes[0].as_ref();
-    let packing = Packing::for_device(jobs.iter().map(Job::result_bytes));
-    let (cast, mut sources) = (jobs[0].lane.cast, vec![Parts::new(); packing.blocks.len()]);
-    let width = cast.to.elt_size_in_bytes();
-    for (job, Place { block, bytes }) in jobs.iter().zip(&packing.places) {
-        let source = Source::Memory(job.source.host_bytes()?);
-        sources[*block].push((bytes.start / width..bytes.end / width, source));
-    }
-    let allocated = lanes.iter().map(|jobs| allocate(jobs.as_ref(), &packing));
-    let (tensors, cards) = allocated.collect::<Result<_>>()?;
-    staged::upload(ring, &sources, cards, cast)?;
+    let sources = jobs.iter().map(|job| job.source.bytes().map(Source::Memory));
+    let sources = sources.collect::<Result<Vec<_>>>()?;
+    let (tensors, cards) =
+        lanes.iter().map(|jobs| allocate(jobs.as_ref())).collect::<Result<_>>()?;
+    staged::upload(ring, &sources, cards, jobs[0].lane.cast)?;
     Ok(tensors)
 }
 
@@ -208,28 +208,19 @@ fn sources_as_vectors(jobs: &[Job<'_>]) -> Result<Vec<tch::Tensor>> {
 }
 
 fn download(ring: &mut Ring, jobs: &[Job<'_>], card: usize) -> Result<Tensors> {
-    let packing = Packing::for_host(jobs.iter().map(Job::result_bytes));
-    let sources = (card, sources_as_vectors(jobs)?);
-    let blocks = packing.fill_host(|targets| {
-        staged::download(ring, sources, targets.collect(), jobs[0].lane.cast)
-    })?;
-    adopt(jobs, &packing, &blocks)
+    let places = packing::place(jobs.iter().map(Job::result_bytes))?;
+    let targets: Vec<_> = places.iter().map(Place::bytes).collect();
+    staged::download(ring, (card, sources_as_vectors(jobs)?), &targets, jobs[0].lane.cast)?;
+    adopt(jobs, &places)
 }
 
-fn between_cards(ring: &mut Ring, jobs: &[Job<'_>], from: usize, to: usize) -> Result<Tensors> {
-    let (tensors, _) = allocate(jobs, &Packing::for_device(jobs.iter().map(Job::result_bytes)))?;
-    let targets = tensors.iter().map(|tensor| inspect(tensor)?.flat()).collect::<Result<_>>()?;
-    staged::between_cards(
-        ring,
-        (from, sources_as_vectors(jobs)?),
-        (to, targets),
-        jobs[0].lane.cast,
-    )?;
+fn between_cards(ring: &mut Ring, jobs: &[Job<'_>], from: usize) -> Result<Tensors> {
+    let (tensors, targets) = allocate(jobs)?;
+    staged::between_cards(ring, (from, sources_as_vectors(jobs)?), targets, jobs[0].lane.cast)?;
     Ok(tensors)
 }
 
-/// libtorch's own copy, which blocks: for MPS, whose memory cannot be packed, and for a few small
-/// tensors between the host and a card.
+/// libtorch's own copy, which blocks: for MPS, and for a few small tensors between the host and a card.
 fn one_by_one(jobs: &[Job<'_>]) -> Result<Tensors> {
     let copy = |&Job { source, lane, trainable }: &Job<'_>| {
         let flat = source.flat()?.f_to_device_(lane.to.into(), lane.cast.to, false, true)?;

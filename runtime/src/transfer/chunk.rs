@@ -1,4 +1,4 @@
-//! Cuts a list of vectors into chunks that each fit a staging buffer.
+//! Cuts a list of vectors into chunks that each fit a buffer.
 
 use std::ops::Range;
 
@@ -9,23 +9,23 @@ use crate::sys::inspect::inspect;
 pub(super) const BUFFER: usize = 16 << 20;
 
 /// Parts of consecutive vectors, laid end to end.
-pub(super) struct Chunk {
+pub(crate) struct Chunk {
     pub windows: Vec<Window>,
     /// How many elements they have in all.
     pub len: usize,
 }
 
 /// Some elements of one vector.
-pub(super) struct Window {
+pub(crate) struct Window {
     pub vector: usize,
     pub elements: Range<usize>,
     /// Where they start in the chunk.
     pub at: usize,
 }
 
-/// The chunks of `vectors`, when each element takes `width` bytes on its way.
-pub(super) fn cut(vectors: &[tch::Tensor], width: usize) -> Vec<Chunk> {
-    let (capacity, mut chunks) = (BUFFER / width, Vec::<Chunk>::new());
+/// The chunks of `vectors`, of up to `capacity` elements each.
+pub(crate) fn cut(vectors: &[tch::Tensor], capacity: usize) -> Vec<Chunk> {
+    let mut chunks = Vec::<Chunk>::new();
     for (vector, length) in vectors.iter().map(tch::Tensor::numel).enumerate() {
         let mut start = 0;
         while start < length {

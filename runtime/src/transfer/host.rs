@@ -1,13 +1,16 @@
 //! Copies and casts into host memory, on several threads.
 
-use std::{fs::File, io, mem};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs::File, io};
 
 use tch::Kind;
 
+use super::overflow::can_overflow;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::block::Block;
+use crate::sys::bytes::Bytes;
 use crate::sys::mapping::HUGE_PAGE;
-use crate::sys::{bytes, threads};
+use crate::sys::threads;
 
 /// Less work than this is not worth waking a thread for.
 const SMALLEST_TASK: usize = 64 << 10;
@@ -21,7 +24,7 @@ const OWN_CAST: usize = 16 << 10;
 /// Where bytes come from.
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'a> {
-    Memory(&'a [u8]),
+    Memory(Bytes<'a>),
     /// Read, not mapped, so that a file that shrinks is an error and not a crash.
     File {
         file: &'a File,
@@ -32,7 +35,7 @@ pub(crate) enum Source<'a> {
 impl Source<'_> {
     pub(super) fn skip(self, bytes: usize) -> Self {
         match self {
-            Self::Memory(all) => Self::Memory(&all[bytes..]),
+            Self::Memory(all) => Self::Memory(all.split_at(bytes).1),
             Self::File { file, offset } => Self::File { file, offset: offset + bytes as u64 },
         }
     }
@@ -43,24 +46,19 @@ impl Source<'_> {
             if std::ptr::eq(file, other) && offset + bytes as u64 == start)
     }
 
-    fn read(self, to: &mut [u8]) -> Result<()> {
+    fn read(self, to: Bytes<'_>) -> Result<()> {
         match self {
-            Self::Memory(from) => to.copy_from_slice(&from[..to.len()]),
+            Self::Memory(from) => to.copy_from(from),
             Self::File { file, offset } => {
-                read_at(file, to, offset).map_err(|error| match error.kind() {
+                to.read_from(file, offset)?.map_err(|error| match error.kind() {
                     io::ErrorKind::UnexpectedEof => {
                         Error::new(ErrorKind::Io, "the file shrank while it was being read")
                     }
                     _ => Error::new(ErrorKind::Io, format!("the file could not be read: {error}")),
-                })?
+                })
             }
         }
-        Ok(())
     }
-}
-
-fn read_at(file: &File, to: &mut [u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, to, offset)
 }
 
 /// A change of dtype, which may be none.
@@ -87,16 +85,17 @@ impl Cast {
 }
 
 /// Memory to fill, and where from.
+#[derive(Clone, Copy)]
 pub(super) struct Fill<'a> {
-    pub to: &'a mut [u8],
+    pub to: Bytes<'a>,
     pub from: Source<'a>,
 }
 
-impl<'a> Fill<'a> {
+impl Fill<'_> {
     /// Splits off up to `bytes` of the result.
     fn take(&mut self, bytes: usize, cast: Cast) -> Self {
         let bytes = bytes.min(self.to.len());
-        let (head, rest) = mem::take(&mut self.to).split_at_mut(bytes);
+        let (head, rest) = self.to.split_at(bytes);
         let head = Self { to: head, from: self.from };
         *self = Self { to: rest, from: self.from.skip(cast.source_len(bytes)) };
         head
@@ -104,46 +103,58 @@ impl<'a> Fill<'a> {
 }
 
 /// Carries out `fills`, which are fastest in order of address.
-pub(super) fn fill(fills: &mut [Fill<'_>], cast: Cast) -> Result<()> {
+///
+/// Returns whether a cast that can overflow gave an infinity. That is found while the results are in
+/// the cache.
+pub(super) fn fill(fills: &[Fill<'_>], cast: Cast) -> Result<bool> {
+    let (watched, infinite) = (can_overflow(cast.from, cast.to), AtomicBool::new(false));
+    let run = |task: &[Fill<'_>], scratch: &mut Option<Block>| {
+        run_task(task, cast, scratch)?;
+        for fill in task.iter().filter(|_| watched) {
+            if fill.to.has_infinity(cast.to)? {
+                infinite.store(true, Ordering::Relaxed);
+            }
+        }
+        Ok(())
+    };
     let total: usize = fills.iter().map(|fill| fill.to.len()).sum();
     if total < 2 * SMALLEST_TASK {
-        return run_task(fills, cast, &mut None);
+        return run(fills, &mut None).map(|()| infinite.load(Ordering::Relaxed));
     }
     // A task is an aligned stretch of the result, so that only one thread faults on each huge page.
     let share = total / tch::get_num_threads().max(1) as usize;
     let stretch = (share.next_power_of_two() / 2).clamp(SMALLEST_TASK, HUGE_PAGE);
     let mut pieces = Vec::with_capacity(fills.len() + total / stretch + 1);
-    for fill in fills {
-        while !fill.to.is_empty() {
-            pieces.push(fill.take(stretch - fill.to.as_ptr().addr() % stretch, cast));
+    for mut fill in fills.iter().copied() {
+        while fill.to.len() > 0 {
+            pieces.push(fill.take(stretch - fill.to.address() % stretch, cast));
         }
     }
-    let stretch_of = |fill: &Fill<'_>| fill.to.as_ptr().addr() / stretch;
-    let mut tasks: Vec<_> = pieces.chunk_by_mut(|a, b| stretch_of(a) == stretch_of(b)).collect();
+    let stretch_of = |fill: &Fill<'_>| fill.to.address() / stretch;
+    let mut tasks: Vec<_> = pieces.chunk_by(|a, b| stretch_of(a) == stretch_of(b)).collect();
     // Replicas then read each part of their source while it is still in the cache.
     tasks.sort_by_key(|task| match task[0].from {
-        Source::Memory(from) => from.as_ptr().addr() as u64,
+        Source::Memory(from) => from.address() as u64,
         Source::File { offset, .. } => offset,
     });
-    threads::for_each(tasks, |task, scratch| run_task(task, cast, scratch))
+    threads::for_each(tasks, run).map(|()| infinite.load(Ordering::Relaxed))
 }
 
-fn run_task(fills: &mut [Fill<'_>], cast: Cast, scratch: &mut Option<Block>) -> Result<()> {
+fn run_task(fills: &[Fill<'_>], cast: Cast, scratch: &mut Option<Block>) -> Result<()> {
     if cast.from == cast.to {
-        return fills.iter_mut().try_for_each(|fill| fill.from.read(fill.to));
+        return fills.iter().try_for_each(|fill| fill.from.read(fill.to));
     }
     let alone = fills.len() == 1;
     let mut pending = Vec::new();
     let widest = cast.from.elt_size_in_bytes().max(cast.to.elt_size_in_bytes());
     let capacity = SCRATCH / widest * cast.to.elt_size_in_bytes();
     let mut room = capacity;
-    for fill in fills {
+    for mut fill in fills.iter().copied() {
         if let (Source::Memory(from), true) = (fill.from, alone || fill.to.len() >= OWN_CAST) {
-            let from = &from[..cast.source_len(fill.to.len())];
-            bytes::cast(fill.to, cast.to, from, cast.from)?;
+            fill.to.cast_from(cast.to, from, cast.from)?;
             continue;
         }
-        while !fill.to.is_empty() {
+        while fill.to.len() > 0 {
             let piece = fill.take(room, cast);
             room -= piece.to.len();
             pending.push(piece);
@@ -169,24 +180,28 @@ fn cast_together(
         Some(scratch) => scratch,
         None => scratch.insert(Block::heap(2 * SCRATCH)?),
     };
-    let (gathered, result) = scratch.bytes_mut().split_at_mut(SCRATCH);
+    let (gathered, result) = scratch.bytes().split_at(SCRATCH);
     let mut len = 0;
     for fill in pending.iter() {
         fill.from
-            .read(&mut gathered[cast.source_len(len)..cast.source_len(len + fill.to.len())])?;
+            .read(gathered.slice(cast.source_len(len)..cast.source_len(len + fill.to.len())))?;
         len += fill.to.len();
     }
-    let gathered = &gathered[..cast.source_len(len)];
-    if let [only] = &mut pending[..] {
-        bytes::cast(only.to, cast.to, gathered, cast.from)?;
+    if let [only] = &pending[..] {
+        only.to.cast_from(cast.to, gathered, cast.from)?;
     } else {
-        bytes::cast(&mut result[..len], cast.to, gathered, cast.from)?;
-        let mut result = &*result;
-        for fill in pending.iter_mut() {
-            fill.to.copy_from_slice(&result[..fill.to.len()]);
-            result = &result[fill.to.len()..];
-        }
+        result.slice(0..len).cast_from(cast.to, gathered, cast.from)?;
+        deal_out(result, pending)?;
     }
     pending.clear();
+    Ok(())
+}
+
+/// Gives each of `fills` in turn its share of `bytes`.
+pub(super) fn deal_out(mut bytes: Bytes<'_>, fills: &[Fill<'_>]) -> Result<()> {
+    for fill in fills {
+        fill.to.copy_from(bytes)?;
+        bytes = bytes.split_at(fill.to.len()).1;
+    }
     Ok(())
 }

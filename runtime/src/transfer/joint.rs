@@ -69,8 +69,8 @@ impl Joint {
         for (&index, view) in self.members.iter().zip(&self.views) {
             let item = &items[index];
             results[index] = Some(match item.parent.and_then(|parent| results[parent].as_ref()) {
-                // A model that is moved under `no_grad` must still train through the view.
-                Some(parent) => recording(true, || place(parent, view, item))?,
+                // It passes a gradient if it did before, whatever mode the move is made in.
+                Some(parent) => recording(!item.facts.cut_off, || place(parent, view, item))?,
                 None if item.linked => place(&buffer, view, item)?,
                 None => place(&buffer.f_detach()?, view, item)?
                     .f_detach()?

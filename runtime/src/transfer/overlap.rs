@@ -61,24 +61,54 @@ impl View {
         })
     }
 
-    /// Calls `emit` with each unbroken run of the view's bytes.
-    fn runs(&self, mut emit: impl FnMut(Range<i64>)) {
-        let steps = self.steps();
-        let (mut length, mut outer) = (1, &steps[..]);
-        while let Some((&(stride, size), rest)) =
-            outer.split_first().filter(|((stride, _), _)| *stride <= length)
-        {
-            (length, outer) = (length + stride * (size - 1), rest);
-        }
-        for mut number in 0..outer.iter().map(|(_, size)| size).product() {
-            let mut start = self.offset;
-            for (stride, size) in outer {
-                start += number % size * stride;
-                number /= size;
+    /// The unbroken runs of the view's bytes, each once however often the view repeats it.
+    fn runs(&self) -> Vec<Range<i64>> {
+        let mut runs = Vec::new();
+        runs.push(self.offset * self.width..(self.offset + 1) * self.width);
+        for (stride, size) in self.steps() {
+            // The runs are those of `covered` positions along this axis, which doubles each time.
+            let mut covered = 1;
+            while covered < size {
+                let more = covered.min(size - covered);
+                let shift = more * stride * self.width;
+                let shifted: Vec<_> =
+                    runs.iter().map(|run| run.start + shift..run.end + shift).collect();
+                runs.extend(shifted);
+                runs.sort_by_key(|run| run.start);
+                runs.dedup_by(|next, run| {
+                    let joined = next.start <= run.end;
+                    run.end = if joined { run.end.max(next.end) } else { run.end };
+                    joined
+                });
+                covered += more;
             }
-            emit(start * self.width..(start + length) * self.width);
         }
+        runs
     }
+}
+
+/// Where one axis of two views of one shape slides along another, alike in both, makes the two one
+/// longer axis that meets each element once. Returns whether any did.
+pub(super) fn merge_windows(views: &mut [View; 2]) -> bool {
+    let rank = views[0].sizes.len();
+    let sliding = |views: &[View; 2], along: usize, slides: usize| {
+        let View { sizes, strides, .. } = &views[0];
+        let step = strides[slides].checked_div(strides[along])?;
+        let alike = views.iter().all(|view| view.strides[slides] == step * view.strides[along]);
+        let overlapping = along != slides && sizes[slides] > 1 && (1..sizes[along]).contains(&step);
+        (alike && overlapping).then_some((along, slides, step))
+    };
+    let mut merged = false;
+    while let Some((along, slides, step)) =
+        (0..rank * rank).find_map(|i| sliding(views, i / rank, i % rank))
+    {
+        for view in views.iter_mut() {
+            view.sizes[along] += (view.sizes[slides] - 1) * step;
+            view.sizes[slides] = 1;
+        }
+        merged = true;
+    }
+    merged
 }
 
 /// Sets of indices that merge.
@@ -128,7 +158,7 @@ pub(super) fn overlapping_pairs(views: &[View]) -> Vec<(usize, usize)> {
 
     let mut runs = Vec::new();
     for (index, view) in views.iter().enumerate().filter(|&(index, _)| close[index]) {
-        view.runs(|run| runs.push((run, index)));
+        runs.extend(view.runs().into_iter().map(|run| (run, index)));
     }
     let (mut sets, mut pairs) = (Sets::new(views.len()), Vec::new());
     sweep(runs, |a, b| {

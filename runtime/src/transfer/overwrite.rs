@@ -3,13 +3,14 @@
 use tch::Kind;
 
 use super::host::{self, Cast, Fill, Source};
-use super::overlap::{View, overlapping_pairs};
+use super::overlap::{self, View, overlapping_pairs};
 use super::ring::Ring;
 use super::{batch, staged, strided};
 use crate::device::AnyDevice;
 use crate::error::Result;
+use crate::sys::block::Block;
 use crate::sys::inspect::inspect;
-use crate::sys::{autograd, bytes, stream};
+use crate::sys::{autograd, stream};
 
 /// Tensors of up to this many bytes are read together with their neighbours in the file.
 const SMALL: usize = 8 << 10;
@@ -30,8 +31,8 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
     let mut lanes: Vec<((AnyDevice, Cast), Vec<&Overwrite<'_>>)> = Vec::new();
     let mut indirect = Vec::new();
     for write in writes {
-        autograd::mark_written(write.tensor)?;
         let facts = inspect(write.tensor)?;
+        facts.expect_writable()?;
         let key = (facts.device()?, Cast { from: write.kind, to: facts.kind()? });
         match lanes.iter_mut().find(|(lane, _)| *lane == key) {
             _ if !facts.contiguous || key.0 == AnyDevice::Mps => indirect.push(write),
@@ -39,10 +40,11 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
             None => lanes.push((key, vec![write])),
         }
     }
+    writes.iter().try_for_each(|write| autograd::mark_written(write.tensor))?;
     Ring::run(|ring| {
         lanes.into_iter().try_for_each(|((device, cast), lane)| match device.card() {
             Some(card) => upload(ring, &lane, card, cast),
-            None => fill_host(lane, cast, &mut indirect),
+            None => fill_host(&lane, cast),
         })
     })?;
     indirect.into_iter().try_for_each(|write| {
@@ -54,30 +56,20 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
 fn upload(ring: &mut Ring, writes: &[&Overwrite<'_>], card: usize, cast: Cast) -> Result<()> {
     let vector = |write: &&Overwrite<'_>| inspect(write.tensor)?.flat();
     let vectors = writes.iter().map(vector).collect::<Result<_>>()?;
-    let sources: Vec<_> =
-        writes.iter().map(|write| vec![(0..write.tensor.numel(), write.source)]).collect();
+    let sources: Vec<_> = writes.iter().map(|write| write.source).collect();
     staged::upload(ring, &sources, vec![(card, vectors)], cast)
 }
 
-/// Writes host tensors, but for those that overlap another, which it adds to `left`.
-fn fill_host<'w, 'a>(
-    writes: Vec<&'w Overwrite<'a>>,
-    cast: Cast,
-    left: &mut Vec<&'w Overwrite<'a>>,
-) -> Result<()> {
-    let mut handles: Vec<_> = writes.iter().map(|write| write.tensor.shallow_clone()).collect();
+fn fill_host(writes: &[&Overwrite<'_>], cast: Cast) -> Result<()> {
     let mut fills = Vec::with_capacity(writes.len());
-    for (write, target) in writes.into_iter().zip(bytes::host_bytes_mut(&mut handles)?) {
-        match target {
-            Some(to) => fills.push(Fill { to, from: write.source }),
-            None => left.push(write),
-        }
+    for write in writes {
+        fills.push(Fill { to: inspect(write.tensor)?.bytes()?, from: write.source });
     }
     if cast.from == cast.to {
         fill_small(&mut fills, cast)?;
     }
-    fills.sort_unstable_by_key(|fill| fill.to.as_ptr());
-    host::fill(&mut fills, cast)
+    fills.sort_unstable_by_key(|fill| fill.to.address());
+    host::fill(&fills, cast).map(drop)
 }
 
 /// Carries out and removes the small fills from files, for which a system call each would cost
@@ -85,10 +77,10 @@ fn fill_host<'w, 'a>(
 fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
     let small =
         |fill: &mut Fill<'_>| fill.to.len() <= SMALL && matches!(fill.from, Source::File { .. });
-    let mut small: Vec<_> = fills.extract_if(.., small).collect();
+    let small: Vec<_> = fills.extract_if(.., small).collect();
     let adjacent = |a: &Fill<'_>, b: &Fill<'_>| a.from.meets(a.to.len(), b.from);
-    let mut buffer = vec![0; RUN];
-    for mut rest in small.chunk_by_mut(adjacent) {
+    let buffer = Block::heap(RUN)?;
+    for mut rest in small.chunk_by(adjacent) {
         while let Some(from) = rest.first().map(|first| first.from) {
             let ends = rest.iter().scan(0, |end, fill| {
                 *end += fill.to.len();
@@ -96,13 +88,9 @@ fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
             });
             let (count, len) =
                 (1..).zip(ends).take_while(|&(_, end)| end <= RUN).last().expect("one fits");
-            host::fill(&mut [Fill { to: &mut buffer[..len], from }], cast)?;
-            let mut read = &buffer[..len];
-            for fill in &mut rest[..count] {
-                fill.to.copy_from_slice(&read[..fill.to.len()]);
-                read = &read[fill.to.len()..];
-            }
-            rest = &mut rest[count..];
+            host::fill(&[Fill { to: buffer.bytes().slice(0..len), from }], cast)?;
+            host::deal_out(buffer.bytes(), &rest[..count])?;
+            rest = &rest[count..];
         }
     }
     Ok(())
@@ -110,12 +98,14 @@ fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
 
 /// Copies `values`, which have its shape, into `tensor`, unseen by autograd.
 pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
+    inspect(tensor)?.expect_writable()?;
     let (mut to, from) = writable(&tensor.f_detach()?, &values.f_detach()?)?;
     strided::copy_into(&mut to, &from)
 }
 
-/// Handles for a copy into `to` from a tensor of its shape. An axis along which `to` is expanded
-/// is cut to one element, since libtorch refuses to write it.
+/// Handles for a copy into `to` from a tensor of its shape, which repeat few elements. An axis along
+/// which `to` is expanded is cut to one element, since libtorch refuses to write it. Windows that
+/// slide alike in both become the run that they cover.
 pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Tensor, tch::Tensor)> {
     let facts = inspect(to)?;
     let mut pair = (to.shallow_clone(), from.shallow_clone());
@@ -124,7 +114,16 @@ pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Ten
             pair = (pair.0.f_narrow(axis, 0, 1)?, pair.1.f_narrow(axis, 0, 1)?);
         }
     }
-    Ok(pair)
+    if facts.dense || !facts.strided || !inspect(from)?.strided {
+        return Ok(pair);
+    }
+    let mut views = [View::of(&inspect(&pair.0)?, 1), View::of(&inspect(&pair.1)?, 1)];
+    if !overlap::merge_windows(&mut views) {
+        return Ok(pair);
+    }
+    let laid =
+        |x: &tch::Tensor, view: &View| x.f_as_strided(&*view.sizes, &*view.strides, view.offset);
+    Ok((laid(&pair.0, &views[0])?, laid(&pair.1, &views[1])?))
 }
 
 /// The writes whose values would not survive, each with one that shares memory with it. That is
@@ -175,11 +174,18 @@ fn rehearse(
     let mut losers = Vec::new();
     for (index, partner) in suspects {
         let (result, values) = (stand_in(&writes[index])?.f_contiguous()?, writes[index].values()?);
-        if inspect(&result)?.host_bytes()? != inspect(&values)?.host_bytes()? {
+        if !same_bits(&result, &values)? {
             losers.push((index, partner));
         }
     }
     Ok(losers)
+}
+
+/// Whether two contiguous host tensors have the same bytes.
+pub(crate) fn same_bits(a: &tch::Tensor, b: &tch::Tensor) -> Result<bool> {
+    let bytes =
+        |tensor| inspect(tensor)?.flat()?.f_view_dtype(Kind::Uint8).map_err(crate::Error::from);
+    Ok(bytes(a)?.f_equal(&bytes(b)?)?)
 }
 
 impl Overwrite<'_> {

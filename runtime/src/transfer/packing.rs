@@ -1,6 +1,9 @@
-//! Which allocation each result goes in.
+//! Which host allocation each result goes in.
+//!
+//! One allocation for many results is faster than one for each, but a result that outlives the
+//! others must keep little more than its own bytes alive.
 
-use std::{mem, ops::Range, sync::Arc};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 use tch::Kind;
@@ -8,74 +11,61 @@ use tch::Kind;
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::block::{Block, Form, HOST_ALIGNMENT};
-use crate::sys::mapping::HUGE_PAGE;
+use crate::sys::bytes::Bytes;
 
-/// The most that small results share, and so the most that one surviving result keeps alive.
-const BUCKET: usize = 1 << 20;
+/// From this many results on, a warm mapping is worth trying. Those have a limit for the process.
+const MANY: usize = 16;
 
-/// What cuBLAS and cuDNN want for their fastest kernels.
-const DEVICE_ALIGNMENT: usize = 256;
+/// A smaller result would keep too much of a page that it shares.
+const SMALL: usize = 64 << 10;
 
-/// Results in order, grouped into allocations.
-pub(super) struct Packing {
-    /// The size of each allocation.
-    pub blocks: SmallVec<[usize; 2]>,
-    pub places: SmallVec<[Place; 4]>,
-    paged: bool,
-}
+/// Below this many bytes glibc keeps freed blocks, so that the next batch takes no page fault at all.
+const PAGED: usize = 32 << 20;
 
+/// One result's memory.
 pub(super) struct Place {
-    pub block: usize,
-    pub bytes: Range<usize>,
+    block: Arc<Block>,
+    offset: usize,
+    len: usize,
 }
 
-impl Packing {
-    fn new(sizes: impl Iterator<Item = usize>, alignment: usize, limit: usize) -> Self {
-        let mut blocks = SmallVec::<[usize; 2]>::new();
-        let place = |size: usize| {
-            let start = blocks.last().and_then(|end| end.checked_next_multiple_of(alignment));
-            let start =
-                start.filter(|start| start.saturating_add(size) <= limit).unwrap_or_else(|| {
-                    blocks.push(0);
-                    0
-                });
-            let block = blocks.len() - 1;
-            blocks[block] = start.saturating_add(size);
-            Place { block, bytes: start..blocks[block] }
-        };
-        let places = sizes.map(place).collect();
-        Self { blocks, places, paged: false }
+impl Place {
+    pub fn bytes(&self) -> Bytes<'_> {
+        self.block.bytes().slice(self.offset..self.offset + self.len)
     }
 
-    pub fn for_device(sizes: impl Iterator<Item = usize>) -> Self {
-        Self::new(sizes, DEVICE_ALIGNMENT, BUCKET)
+    pub fn tensor(&self, kind: Kind, form: Form<'_>, trainable: bool) -> Result<tch::Tensor> {
+        self.block.tensor(self.offset, kind, form, trainable)
     }
+}
 
-    /// Much data goes in one mapping of huge pages, which is given back page by page. Little goes
-    /// on the heap, and so does one tensor of up to 32 MiB, such as a batch: glibc keeps freed
-    /// blocks of that size, so the next one takes no page fault at all.
-    pub fn for_host(sizes: impl Iterator<Item = usize> + Clone) -> Self {
-        let (total, largest) = sizes
-            .clone()
-            .fold((0, 0), |(total, largest), size| (size.saturating_add(total), size.max(largest)));
-        let paged = total - largest >= HUGE_PAGE / 4 || largest >= 32 << 20;
-        Self { paged, ..Self::new(sizes, HOST_ALIGNMENT, if paged { usize::MAX } else { BUCKET }) }
-    }
+fn aligned(len: usize) -> usize {
+    len.checked_next_multiple_of(HOST_ALIGNMENT).unwrap_or(usize::MAX)
+}
 
-    /// Allocates the blocks on the host, and has `fill` write each result's bytes.
-    pub fn fill_host(
-        &self,
-        fill: impl FnOnce(&mut dyn Iterator<Item = &mut [u8]>) -> Result<()>,
-    ) -> Result<SmallVec<[Arc<Block>; 2]>> {
-        let allocate = if self.paged { Block::pages } else { Block::heap };
-        let mut blocks =
-            self.blocks.iter().map(|&len| allocate(len)).collect::<Result<SmallVec<[_; 2]>>>()?;
-        let places = self.places.chunk_by(|a, b| a.block == b.block);
-        fill(&mut blocks.iter_mut().zip(places).flat_map(|(block, places)| {
-            carve(block.bytes_mut(), places.iter().map(|place| place.bytes.clone()))
-        }))?;
-        Ok(blocks.into_iter().map(Arc::new).collect())
-    }
+/// Memory with any contents for results of these sizes in bytes.
+pub(super) fn place(sizes: impl Iterator<Item = usize> + Clone) -> Result<SmallVec<[Place; 4]>> {
+    let total_from = |least| {
+        sizes.clone().filter(|&len| len >= least).map(aligned).fold(0, usize::saturating_add)
+    };
+    let many = sizes.clone().nth(MANY - 1).is_some() && total_from(0) >= SMALL;
+    // The block that results share, and the size of the least that does.
+    let shared = match many.then(|| Block::warm(total_from(0))).flatten() {
+        Some(warm) => Some((Arc::new(warm), 0)),
+        None if total_from(SMALL) >= PAGED => {
+            Some((Arc::new(Block::pages(total_from(SMALL))?), SMALL))
+        }
+        None => None,
+    };
+    let mut end = 0;
+    let place = |len| match &shared {
+        Some((block, least)) if len >= *least => {
+            end += aligned(len);
+            Ok(Place { block: Arc::clone(block), offset: end - aligned(len), len })
+        }
+        _ => Ok(Place { block: Arc::new(Block::heap(len)?), offset: 0, len }),
+    };
+    sizes.map(place).collect()
 }
 
 /// A row-major tensor with arbitrary elements, in the memory that a move would choose for it.
@@ -84,21 +74,6 @@ pub(crate) fn allocate(sizes: &[i64], kind: Kind, device: AnyDevice) -> Result<t
         return Ok(tch::Tensor::f_empty(sizes, (kind, device.into()))?);
     }
     let form = Form::RowMajor(sizes);
-    let packing = Packing::for_host(std::iter::once(
-        form.elements().saturating_mul(kind.elt_size_in_bytes()),
-    ));
-    packing.fill_host(|_| Ok(()))?[0].tensor(0, kind, form, false)
-}
-
-/// The parts of `bytes` at `ranges`, which ascend.
-pub(super) fn carve(
-    mut bytes: &mut [u8],
-    ranges: impl Iterator<Item = Range<usize>>,
-) -> impl Iterator<Item = &mut [u8]> {
-    let mut passed = 0;
-    ranges.map(move |range| {
-        let (part, rest) = mem::take(&mut bytes)[range.start - passed..].split_at_mut(range.len());
-        (bytes, passed) = (rest, range.end);
-        part
-    })
+    let len = form.elements().saturating_mul(kind.elt_size_in_bytes());
+    place(std::iter::once(len))?[0].tensor(kind, form, false)
 }

@@ -45,7 +45,7 @@ impl<'a> Item<'a> {
 
     /// Whether the result is an autograd leaf that requires a gradient.
     pub fn trainable(&self) -> bool {
-        self.facts.trainable && !self.linked && self.order.kind.is_none_or(dtype::is_float)
+        self.facts.trainable && !self.linked && self.order.kind.is_none_or(dtype::has_gradients)
     }
 
     pub fn view(&self) -> Result<View> {

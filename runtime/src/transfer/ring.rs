@@ -1,8 +1,8 @@
 //! The copies that one transfer has in flight, and the pinned buffers that they use in turn.
 
 use crate::error::Result;
-use crate::sys::bytes;
 use crate::sys::stream::{Event, Stream};
+use crate::sys::tensors;
 
 /// How many buffers there are: the host packs or unpacks one while cards copy the others.
 pub(super) const BUFFERS: usize = 3;
@@ -40,21 +40,21 @@ impl Ring {
         Ok(stream)
     }
 
-    /// The next buffer, once it is free, with room for `len` bytes on their way to or from `card`.
-    pub fn next(&mut self, len: usize, card: usize) -> Result<Turn> {
+    /// The next buffer, once it is free, with room for `len` bytes.
+    pub fn next(&mut self, len: usize) -> Result<Turn> {
         let turn = Turn(self.turns % BUFFERS);
         self.turns += 1;
         self.wait(turn)?;
         let buffer = &mut self.buffers[turn.0];
         if buffer.as_ref().is_none_or(|buffer| buffer.numel() < len) {
-            *buffer = Some(bytes::pinned(len, card)?);
+            *buffer = Some(tensors::pinned(len)?);
         }
         Ok(turn)
     }
 
     /// The buffer, as a vector of bytes.
-    pub fn buffer(&mut self, turn: Turn) -> &mut tch::Tensor {
-        self.buffers[turn.0].as_mut().expect("a turn has its buffer")
+    pub fn buffer(&self, turn: Turn) -> &tch::Tensor {
+        self.buffers[turn.0].as_ref().expect("a turn has its buffer")
     }
 
     /// Has `queue` queue copies on `card` that use the buffer.

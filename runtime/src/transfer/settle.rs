@@ -4,16 +4,16 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::batch::{self, Job};
+use super::batch::{self, Copies, Job};
 use super::joint::Joint;
 use super::plan::{Item, Plan};
-use super::strided;
+use super::{overflow, strided};
 use crate::device::AnyDevice;
 use crate::dtype;
 use crate::error::{Error, Result};
 use crate::sys::inspect::inspect;
-use crate::sys::{autograd, backend, frozen, stream};
-use crate::tree::{Order, Role};
+use crate::sys::{autograd, backend, frozen, note, stream};
+use crate::tree::Order;
 
 /// An error, with the positions of the leaves that it is about. The caller knows their paths.
 pub(crate) struct Fault {
@@ -68,12 +68,10 @@ fn transfer(
         items.push(item(leaf, &**tensor)?);
     }
     // Gradients travel as further items, so that their own ties and overlaps hold too.
-    gradients.extend(
-        items
-            .iter()
-            .filter(|item| brings_gradient(item))
-            .map(|item| (item.leaf, item.tensor.grad())),
-    );
+    for item in items.iter().filter(|item| brings_gradient(item)) {
+        let gradient = autograd::gradient(item.tensor, &item.facts)?;
+        gradients.extend(gradient.map(|gradient| (item.leaf, gradient)));
+    }
     for (leaf, gradient) in &gradients {
         items.push(Item { linked: false, ..item(*leaf, gradient)? });
     }
@@ -97,11 +95,10 @@ fn transfer(
         }
     }
     for (item, result) in items.iter().zip(&results) {
-        let maybe_frozen = item.order.role == Role::Raw && !item.facts.trainable;
-        if let Some(result) = result
-            && maybe_frozen
-            && frozen::is_marked(item.tensor)?
-        {
+        let Some(result) = result else { continue };
+        if item.trainable() {
+            note::link(result, item.tensor, &item.facts)?;
+        } else if item.facts.note().is_some_and(note::Note::is_frozen) {
             frozen::mark(result)?;
         }
     }
@@ -109,10 +106,11 @@ fn transfer(
 }
 
 fn brings_gradient(item: &Item<'_>) -> bool {
-    item.facts.has_gradient && !item.linked && item.order.kind.is_none_or(dtype::is_float)
+    item.facts.has_gradient && !item.linked && item.order.kind.is_none_or(dtype::has_gradients)
 }
 
-fn carry_out(items: &[Item<'_>], plan: Plan) -> Result<Results, Fault> {
+fn carry_out(items: &[Item<'_>], mut plan: Plan) -> Result<Results, Fault> {
+    plan.dense.sort_unstable();
     let blame = |index: usize| move |error| Fault::at(items[index].leaf, error);
     let mut devices = SmallVec::<[AnyDevice; 4]>::new();
     for (index, item) in items.iter().enumerate().filter(|(_, item)| !item.order.keep) {
@@ -152,7 +150,8 @@ fn carry_out(items: &[Item<'_>], plan: Plan) -> Result<Results, Fault> {
     {
         jobs.push(Job::new(facts, items[index].order, trainable).map_err(blame(index))?);
     }
-    let mut copies = batch::run(&jobs)?.into_iter();
+    let Copies { tensors, in_range } = batch::run(&jobs)?;
+    let mut copies = tensors.into_iter();
 
     let mut results: Results = items.iter().map(|_| None).collect();
     for &index in plan.dense.iter().chain(&gapped) {
@@ -165,6 +164,11 @@ fn carry_out(items: &[Item<'_>], plan: Plan) -> Result<Results, Fault> {
     for &index in &other {
         results[index] = Some(copy_with_libtorch(&items[index]).map_err(blame(index))?);
     }
+    let unchecked =
+        (0..items.len()).filter(|index| !in_range || plan.dense.binary_search(index).is_err());
+    if !(in_range && joints.is_empty() && other.is_empty()) {
+        refuse_overflow(items, &results, unchecked)?;
+    }
     for (handle, original) in plan.ties {
         results[handle] = results[original].as_ref().map(tch::Tensor::shallow_clone);
     }
@@ -172,6 +176,26 @@ fn carry_out(items: &[Item<'_>], plan: Plan) -> Result<Results, Fault> {
         devices.into_iter().try_for_each(stream::finish)?;
     }
     Ok(results)
+}
+
+/// Fails if a cast of one of the items at `indices` has made a finite value infinite.
+fn refuse_overflow(
+    items: &[Item<'_>],
+    results: &Results,
+    indices: impl Iterator<Item = usize>,
+) -> Result<(), Fault> {
+    let narrowed = |index: usize| {
+        let (item, result) = (&items[index], results[index].as_ref()?);
+        overflow::can_overflow(item.facts.kind().ok()?, item.order.kind?).then_some((item, result))
+    };
+    let narrowed: Vec<_> = indices.filter_map(narrowed).collect();
+    let numbers = narrowed.iter().map(|(_, result)| overflow::numbers(result));
+    for suspect in overflow::not_finite(&numbers.collect::<Result<Vec<_>>>()?)? {
+        let (item, result) = narrowed[suspect];
+        overflow::expect_in_range(item.tensor, result)
+            .map_err(|error| Fault::at(item.leaf, error))?;
+    }
+    Ok(())
 }
 
 fn is_gapped_upload(item: &Item<'_>) -> bool {

@@ -38,7 +38,7 @@ macro_rules! locks {
         impl<M, T: Walk<M>> Walk<M> for $lock<T> {
             fn walk(&self, $at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
                 let $this = self;
-                T::walk(&*$read, $at, visit)
+                T::walk(&*$read, &$at.in_cell(), visit)
             }
 
             fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {

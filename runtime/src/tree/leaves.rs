@@ -10,7 +10,6 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::parameter::Parameter;
 use crate::shape::Shape;
-use crate::sys::autograd;
 use crate::tensor::{Handle, Tensor};
 
 impl Spec {
@@ -87,56 +86,5 @@ impl Retag<Self> for tch::Tensor {
     fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
         let leaf = LeafRef { tch: source, device: None, spec: &Spec::RAW };
         Ok(retag_leaf(leaf, leaf.spec, at, cx)?.tch)
-    }
-}
-
-/// Whether a layer is training or evaluating. A field of this type follows its model's switch.
-///
-/// Ask it with [`is_training`](Self::is_training), or with `== Mode::Train`.
-#[derive(Clone, Copy, Debug, Default)]
-pub enum Mode {
-    /// Dropout is on, and batch statistics are used and updated.
-    #[default]
-    Train,
-    /// Dropout is off, and running statistics are used.
-    Eval,
-    /// Equal to `Eval` under [`no_grad`](crate::no_grad), and to `Train` otherwise. A model from
-    /// [`Checkpoint::build`](crate::Checkpoint::build) has it until `train()` or `eval()` is called.
-    Auto,
-}
-
-impl Mode {
-    /// Whether a forward pass on this thread, now, is one of training.
-    pub fn is_training(self) -> bool {
-        match self {
-            Self::Train => true,
-            Self::Eval => false,
-            Self::Auto => autograd::is_recording(),
-        }
-    }
-}
-
-/// Two modes are equal if a layer would now do the same in both.
-impl PartialEq for Mode {
-    fn eq(&self, other: &Self) -> bool {
-        self.is_training() == other.is_training()
-    }
-}
-
-impl Eq for Mode {}
-
-impl<M> Walk<M> for Mode {
-    fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
-        Ok(())
-    }
-
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
-        visit(at, NodeMut::Mode(self))
-    }
-}
-
-impl Retag<Self> for Mode {
-    fn retag(source: &Self, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
-        Ok(*source)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::{fmt::Debug, hash::BuildHasher, hash::Hash};
 
-use super::{Change, Context, Path, Retag, Visit, VisitMut, Walk};
+use super::{Change, Context, Cut, Path, Retag, Visit, VisitMut, Walk};
 use crate::error::{Error, ErrorKind, Result};
 
 /// What a map's key must be. Its `Debug` form names it, and `Sync` shows that it holds no tensor.
@@ -63,7 +63,7 @@ macro_rules! maps {
             const CHANGE: Change = B::CHANGE;
 
             fn retag(source: &$map<K, A, $($hasher)?>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-                let entries = if B::is_inert() {
+                let entries = if B::is_inert() && !matches!(cx.request.cut, Cut::Joining) {
                     source.iter().map(|(key, value)| (String::new(), key, value)).collect()
                 } else {
                     named(source.iter(), at)?

@@ -17,6 +17,27 @@ pub struct Path<'a> {
     /// Under a `#[typetorch(transient)]` field.
     pub(crate) transient: bool,
     pub(crate) batching: Batching,
+    /// The length of the list that it is in, with no struct's field between the two; else 0.
+    pub(crate) list_len: usize,
+    /// In a cell or a lock, and so open to writes through `&`.
+    pub(crate) in_cell: bool,
+    /// The rule that the nearest field with one gives.
+    pub(crate) merge: Option<Merge>,
+}
+
+/// How replicas' differing writes to a buffer become one: `#[typetorch(merge = "..")]`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Merge {
+    /// Their mean, weighted by the replicas' rows, and rounded for integers.
+    Mean,
+    /// The old value plus each replica's change to it.
+    Sum,
+    /// The greatest.
+    Max,
+    /// The least.
+    Min,
+    /// That of the first replica with rows.
+    First,
 }
 
 #[derive(Clone, Copy)]
@@ -34,6 +55,8 @@ pub(crate) enum Batching {
     Unmarked,
     Split,
     Copy,
+    /// As `Copy`, whatever the fields below say.
+    Whole,
 }
 
 /// A field's name and attributes.
@@ -43,11 +66,12 @@ pub struct Label {
     name: Option<&'static str>,
     transient: bool,
     batching: Option<Batching>,
+    merge: Option<Merge>,
 }
 
 #[allow(missing_docs)]
 impl Label {
-    pub const FLATTEN: Self = Self { name: None, transient: false, batching: None };
+    pub const FLATTEN: Self = Self { name: None, transient: false, batching: None, merge: None };
 
     pub const fn new(name: &'static str) -> Self {
         Self { name: Some(name), ..Self::FLATTEN }
@@ -65,6 +89,10 @@ impl Label {
         self.batching == Some(Batching::Split)
     }
 
+    pub const fn merge(self, rule: Merge) -> Self {
+        Self { merge: Some(rule), ..self }
+    }
+
     pub const fn copy(self) -> Self {
         Self { batching: Some(Batching::Copy), ..self }
     }
@@ -77,11 +105,38 @@ impl<'a> Path<'a> {
         depth: 0,
         transient: false,
         batching: Batching::Bare,
+        list_len: 0,
+        in_cell: false,
+        merge: None,
     };
 
     #[inline]
     pub(crate) fn index(&'a self, index: usize) -> Self {
         Self { parent: Some(self), segment: Segment::Index(index), ..*self }
+    }
+
+    /// Enters an item of a list of `len`.
+    #[inline]
+    pub(crate) fn item(&'a self, index: usize, len: usize) -> Self {
+        Self { list_len: len, ..self.index(index) }
+    }
+
+    /// The same place, as if it were in no list.
+    pub(crate) fn unlisted(&self) -> Self {
+        Self { list_len: 0, ..*self }
+    }
+
+    pub(crate) fn in_cell(&self) -> Self {
+        Self { in_cell: true, ..*self }
+    }
+
+    /// The same place, below which a scatter splits nothing.
+    pub(crate) fn whole(&self) -> Self {
+        Self { batching: Batching::Whole, ..*self }
+    }
+
+    pub(crate) fn is_whole(&self) -> bool {
+        matches!(self.batching, Batching::Copy | Batching::Whole)
     }
 
     #[inline]
@@ -95,16 +150,21 @@ impl<'a> Path<'a> {
         if self.depth == MAX_DEPTH {
             return Err(too_deep());
         }
-        let inherited = match self.batching {
-            Batching::Bare => Batching::Unmarked,
-            other => other,
+        let batching = match (self.batching, label.batching) {
+            (Batching::Whole, _) => Batching::Whole,
+            (_, Some(own)) => own,
+            (Batching::Bare, None) => Batching::Unmarked,
+            (inherited, None) => inherited,
         };
         Ok(Self {
             parent: Some(self),
             segment: label.name.map_or(Segment::Unnamed, Segment::Name),
             depth: self.depth + 1,
             transient: self.transient || label.transient,
-            batching: label.batching.unwrap_or(inherited),
+            batching,
+            list_len: 0,
+            in_cell: self.in_cell,
+            merge: label.merge.or(self.merge),
         })
     }
 

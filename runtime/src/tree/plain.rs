@@ -1,13 +1,13 @@
 //! Standard types that hold no tensor.
 
-use std::{collections, marker::PhantomData, sync::atomic};
+use std::{collections, fmt::Debug, marker::PhantomData, sync::atomic};
 
 use super::{Context, Moves, Path, Retag, Visit, VisitMut, Walk};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
 /// A type known to hold no tensor, even behind a lock, so that sharing it leaves nothing behind.
-pub trait Inert {}
+pub trait Inert: Debug {}
 
 /// Calls `$with!` on the types that a move clones, as `[generics] type;` rows.
 macro_rules! for_plain_types {
@@ -24,7 +24,7 @@ macro_rules! for_plain_types {
             [] std::time::Duration; [] std::time::Instant; [] std::time::SystemTime;
             [] std::cmp::Ordering; [] std::ops::RangeFull; [] tch::Kind; [] tch::Reduction;
             [] crate::Mps; [const N: usize,] crate::CpuN<N>; [const N: usize,] crate::Cuda<N>;
-            ['r, P: crate::tree::Inert + ToOwned + ?Sized,] std::borrow::Cow<'r, P>;
+            ['r, P: crate::tree::Inert + ToOwned<Owned: std::fmt::Debug> + ?Sized,] std::borrow::Cow<'r, P>;
             [P: crate::tree::Inert + ?Sized,] std::sync::Arc<P>;
             [P: crate::tree::Inert + ?Sized,] std::rc::Rc<P>;
             [P: crate::tree::Inert + Copy,] std::cell::Cell<P>;
@@ -82,7 +82,8 @@ macro_rules! cloned {
 
         impl<$($generics)*> Retag<Self> for $plain {
             #[inline]
-            fn retag(source: &Self, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
+            fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+                cx.note_plain(at, source);
                 Ok(Self::clone(source))
             }
         }
@@ -111,7 +112,8 @@ cloned!(['r, P: Inert + ?Sized,] &'r P;);
 macro_rules! atomics {
     ($($atomic:ident)*) => {$(
         impl Retag<Self> for atomic::$atomic {
-            fn retag(source: &Self, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
+            fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+                cx.note_plain(at, source);
                 Ok(Self::new(source.load(atomic::Ordering::SeqCst)))
             }
         }

@@ -1,6 +1,6 @@
 //! What a call asks for, and what that means for each leaf.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, fmt::Debug};
 
 use tch::Kind;
 
@@ -89,6 +89,19 @@ pub(crate) struct Tally {
     pub moved: Option<bool>,
     /// Whether any float took the requested dtype; `None` until a float is met.
     pub cast: Option<bool>,
+    /// The value includes an optimizer, so its copy trains by itself.
+    pub has_optimizer: bool,
+    /// In a gather, the data that is no tensor and no list of rows.
+    pub plain: Vec<Plain>,
+}
+
+/// Data of one shard that a gather cannot join, and so must find in every shard.
+#[derive(PartialEq)]
+pub(crate) struct Plain {
+    pub path: String,
+    pub text: String,
+    /// It could be a result, such as a count: it is no enum's variant, and is not marked `copy`.
+    pub unmarked: bool,
 }
 
 /// A request on its way down a tree. Only this crate can make one.
@@ -116,6 +129,34 @@ impl<'a> Context<'a> {
             }
         }
         retag(Context { request: &request, tally: self.tally })
+    }
+
+    /// Tells a gather about plain data.
+    #[inline]
+    pub(super) fn note_plain<T: Debug>(self, at: &Path<'_>, value: &T) {
+        if matches!(self.request.cut, Cut::Joining) && size_of::<T>() > 0 {
+            self.note(at, value, !at.is_whole());
+        }
+    }
+
+    /// Tells a gather which variant an enum has.
+    #[inline]
+    pub fn note_variant(self, at: &Path<'_>, name: &str) {
+        if matches!(self.request.cut, Cut::Joining) {
+            self.note(at, &format_args!("{name}"), false);
+        }
+    }
+
+    #[inline(never)]
+    fn note(self, at: &Path<'_>, value: &dyn Debug, unmarked: bool) {
+        let mut text = format!("{value:?}");
+        // Equal hash sets list their items in different orders.
+        if let Some(items) = text.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) {
+            let mut items: Vec<_> = items.split(", ").collect();
+            items.sort_unstable();
+            text = format!("{{{}}}", items.join(", "));
+        }
+        self.tally.borrow_mut().plain.push(Plain { path: at.to_string(), text, unmarked });
     }
 
     /// The new value of a field that holds a device.
@@ -192,12 +233,30 @@ impl<'a> Context<'a> {
             return Ok(None);
         }
         let now = leaf.spec.kind.map_or_else(|| inspect(leaf.tch)?.kind(), Ok)?;
-        let float = dtype::is_float(now);
-        let kind = spec.kind.or(self.request.dtype.filter(|_| float));
+        let float = dtype::has_gradients(now) || dtype::is_float8(now);
+        let wanted = match self.request.dtype.filter(|_| float) {
+            Some(part) if dtype::is_complex(now) => Some(complex_of(part)?),
+            wanted => wanted,
+        };
+        let kind = spec.kind.or(wanted);
         if float {
-            *self.tally.borrow_mut().cast.get_or_insert(false) |= kind == self.request.dtype;
+            *self.tally.borrow_mut().cast.get_or_insert(false) |= kind == wanted;
         }
         Ok(kind.filter(|&kind| kind != now))
+    }
+}
+
+/// The complex dtype whose parts are `part`.
+fn complex_of(part: Kind) -> Result<Kind> {
+    match part {
+        Kind::Half => Ok(Kind::ComplexHalf),
+        Kind::Float => Ok(Kind::ComplexFloat),
+        Kind::Double => Ok(Kind::ComplexDouble),
+        _ => {
+            let message =
+                format!("it is complex, and no complex dtype has parts of {}", dtype::name(part));
+            Err(Error::new(ErrorKind::DType, message))
+        }
     }
 }
 

@@ -18,7 +18,8 @@ pub(crate) enum Cut<'a> {
     Joining,
 }
 
-/// Picks one shard's rows, given where a field is and how many it has.
+/// Picks one shard's rows, given where a field is and how many it has. The place is in a list only
+/// if no type says that the first axis counts the rows.
 pub(crate) type Shard<'a> = dyn Fn(&Path<'_>, usize) -> Result<Range<usize>> + 'a;
 
 impl Cut<'_> {
@@ -33,7 +34,14 @@ impl Cut<'_> {
         let part = match self {
             Self::Joining => return Ok(leaf.tch.shallow_clone()),
             Self::Shard(shard) if let Some(axis) = batch_axis(leaf, spec.axes, at)? => {
-                let rows = shard(at, inspect(leaf.tch)?.sizes()[axis] as usize)?;
+                let typed = leaf.spec.axes.is_some_and(|axes| {
+                    axes[axis] == Batch::SPEC
+                        || spec.axes != Some(axes) && at.batching != Batching::Bare
+                });
+                let rows = shard(
+                    &if typed { at.unlisted() } else { *at },
+                    inspect(leaf.tch)?.sizes()[axis] as usize,
+                )?;
                 let part = leaf.tch.f_narrow(axis as i64, rows.start as i64, rows.len() as i64)?;
                 match spec.role {
                     Role::Parameter => {
@@ -76,7 +84,7 @@ pub(crate) fn batch_axis(
     at: &Path<'_>,
 ) -> Result<Option<usize>> {
     let facts = inspect(leaf.tch)?;
-    if at.batching == Batching::Copy || !facts.defined() {
+    if at.is_whole() || !facts.defined() {
         return Ok(None);
     }
     let (axes, other) = (leaf.spec.axes.unwrap_or_default(), other.unwrap_or_default());

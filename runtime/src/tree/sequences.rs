@@ -10,12 +10,13 @@ macro_rules! walk_items {
         impl<M, T: Walk<M>, $($generics)*> Walk<M> for $list {
             fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
                 let mut items = self.iter().enumerate().take_while(|_| !T::is_inert());
-                items.try_for_each(|(index, item)| item.walk(&at.index(index), visit))
+                items.try_for_each(|(index, item)| item.walk(&at.item(index, self.len()), visit))
             }
 
             fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+                let len = self.len();
                 let mut items = self.iter_mut().enumerate().take_while(|_| !T::is_inert());
-                items.try_for_each(|(index, item)| item.walk_mut(&at.index(index), visit))
+                items.try_for_each(|(index, item)| item.walk_mut(&at.item(index, len), visit))
             }
 
             $(fn $sized() -> bool {
@@ -40,7 +41,7 @@ macro_rules! retag_items {
             fn retag(source: &$source, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
                 let mut items = Vec::with_capacity(source.len());
                 for (index, item) in source.iter().enumerate() {
-                    items.push(B::retag(item, &at.index(index), cx)?);
+                    items.push(B::retag(item, &at.item(index, source.len()), cx)?);
                 }
                 #[allow(irrefutable_let_patterns)]
                 let Ok(items) = items.try_into() else { unreachable!("the length is the source's") };

@@ -3,7 +3,7 @@
 use tch::Kind;
 
 use super::rows::Rows;
-use super::{Mode, Path};
+use super::{Growing, Mode, Path};
 use crate::device::{AnyDevice, Placement};
 use crate::error::Result;
 use crate::shape::AxisSpec;
@@ -63,6 +63,8 @@ pub enum NodeMut<'a> {
     Mode(&'a mut Mode),
     /// Plain data with one item for each row of a batch.
     Rows(&'a mut dyn Rows),
+    /// An optimizer's state, in place of its tensors.
+    Growing(&'a mut dyn Growing),
 }
 
 /// A leaf that a walk has reached.

@@ -134,7 +134,12 @@ fn a_table_that_is_not_loaded_is_the_constructors_own() {
 #[test]
 fn a_constructor_reads_the_real_values_of_its_random_weights() {
     type Square = Parameter<S2<4, 4>, f32, Cpu>;
-    let numbers: [fn(&Square) -> f64; 5] = [
+    let numbers: [fn(&Square) -> f64; 6] = [
+        |own| {
+            let mut elements = [0_f32; 16];
+            own.as_tch().copy_data(&mut elements, 16);
+            elements[0].into()
+        },
         |own| own.as_tch().inverse().double_value(&[0, 0]),
         |own| 1.0 / f64::from(own.abs().max().item()),
         |own| own.to_vec()[3].into(),

@@ -39,3 +39,20 @@ fn nothing_is_loaded_through_a_shared_reference() {
     labelled.load(folder.save(&(&second,))).unwrap();
     assert_eq!(state(&labelled.0), state(&second));
 }
+
+#[test]
+fn no_other_call_writes_through_a_shared_reference() {
+    let model = net();
+    let values: Vec<_> = model.flatten_parameters().iter().map(|p| p.zeros_like()).collect();
+    let (before, mut shared) = (state(&model), (&model,));
+    let results = [
+        shared.freeze(""),
+        shared.unfreeze(""),
+        shared.replace_parameters(&values),
+        shared.map_parameters(|_, value| value.zeros_like()),
+        shared.clip_gradient_norm(1.0).map(drop),
+    ];
+    results.into_iter().for_each(|result| says(result.unwrap_err(), "shared reference"));
+    assert!(std::panic::catch_unwind(|| (&net(),).clear_gradients()).is_err());
+    assert_eq!((state(&model), model.trainable_count()), (before, 18));
+}

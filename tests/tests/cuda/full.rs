@@ -287,3 +287,12 @@ fn a_replica_that_runs_out_of_memory_says_so_and_the_step_can_be_tried_again() {
         Ok(())
     });
 }
+
+#[test]
+fn a_survivor_of_a_move_keeps_only_its_own_memory_on_the_card() {
+    on_cards(|[card]| {
+        let survivor = tables().to_device(card)?.swap_remove(0);
+        assert!(card.memory()?.unwrap().allocated <= 1024 && survivor.numel() == 240);
+        Ok(())
+    });
+}

@@ -7,7 +7,7 @@ use typetorch::tch::Kind::Float;
 
 use crate::support::{HOST, MIB, assert_same, put, random, simulated, zeros_like};
 
-/// Models that take each route: packed, a few small tensors, with gaps, and overlapping.
+/// Models that take each route: many tensors, a few small tensors, with gaps, and overlapping.
 fn models(device: AnyDevice) -> [Vec<tch::Tensor>; 4] {
     manual_seed(0);
     let table = |rows| random(&[rows, 64], Float).to(device.into());
@@ -63,18 +63,25 @@ fn a_move_follows_the_kernels_on_the_callers_stream() {
 }
 
 #[test]
-fn a_packed_tensor_that_is_recorded_on_a_stream_outlasts_that_streams_work() {
+fn a_moved_tensor_that_is_recorded_on_a_stream_outlasts_that_streams_work() {
     simulated(|simulator, [card]| {
+        type Route = fn(Vec<tch::Tensor>, AnyDevice) -> typetorch::Result<Vec<tch::Tensor>>;
+        let routes: [Route; 2] = [
+            |model, card| model.to_device(card),
+            |model, card| [model].into_iter().prefetch_to(card).next().unwrap(),
+        ];
         let model = &models(HOST)[0];
-        let packed = model.to_device(card)?;
-        let doubled = simulator.on_another_stream(card, || {
-            simulator.record_stream(&packed[7]);
-            &packed[7] * 2
-        });
-        drop(packed);
-        // This would take the freed bucket, and overwrite it.
-        zeros_like(model, HOST, Float).to_device(card)?;
-        simulator.on_another_stream(card, || assert_same(&[doubled], card, &[&model[7] * 2]));
+        for route in routes {
+            let moved = route(put(model, HOST, Float), card)?;
+            let doubled = simulator.on_another_stream(card, || {
+                simulator.record_stream(&moved[7]);
+                &moved[7] * 2
+            });
+            drop(moved);
+            // This would take the freed memory, and overwrite it.
+            route(zeros_like(model, HOST, Float), card)?;
+            simulator.on_another_stream(card, || assert_same(&[doubled], card, &[&model[7] * 2]));
+        }
         Ok(())
     });
 }

@@ -132,3 +132,18 @@ fn the_source_runs_in_the_consumers_gradient_mode() {
     };
     assert_eq!((recorded(), no_grad(recorded)), (true, false));
 }
+
+#[test]
+fn a_process_exits_cleanly_while_an_item_is_still_being_made() {
+    let errors = typetorch_tests::process::alone_with(&[], || {
+        let slow = (0..2).map(|item| {
+            let mut x = Tensor::<S2<8, 8>, f32, _>::ones(Cpu);
+            while item == 1 && x.numel() > 0 {
+                x = x.matmul(&x.rand_like()).softmax(Last);
+            }
+            x
+        });
+        assert!(slow.prefetch_to(Cpu).next().is_some());
+    });
+    assert!(errors.is_none_or(|errors| errors.is_empty()));
+}

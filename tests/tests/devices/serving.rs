@@ -115,3 +115,39 @@ fn sparse_and_undefined_tensors_are_shared_too() -> Result<()> {
     assert_eq!(model.0.to_dense().to_vec(), [1.0; 3]);
     Ok(())
 }
+
+#[test]
+fn no_write_reaches_the_shared_weights() -> anyhow::Result<()> {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+    use typetorch::{nn::Linear, optim::Sgd};
+
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("layer.safetensors");
+    Linear::<2, 2, Cpu>::new(Cpu).save(&path)?;
+    let shared = Shared::new(std::cell::RefCell::new(Linear::<2, 2, Cpu>::new(Cpu)))?;
+    let (instance, other) = (shared.instance()?, shared.instance()?);
+    let (before, mut handle) = (other.borrow().weight.to_vec(), instance.borrow().weight.tied());
+
+    let mut layer = instance.borrow_mut();
+    let assigned = catch_unwind(AssertUnwindSafe(|| handle += 1.0)).unwrap_err();
+    layer.unfreeze("**")?;
+    layer.weight.sum().backward();
+    let errors = [
+        *assigned.downcast::<String>().unwrap(),
+        layer.load(&path).unwrap_err().to_string(),
+        layer.map_parameters(|_, old| old.zeros_like()).unwrap_err().to_string(),
+        Sgd::new(&*layer, 1.0)?.step(&mut *layer).unwrap_err().to_string(),
+    ];
+    for error in errors {
+        assert!(
+            error.contains("a weight of a `Shared` model") && !error.contains("partly"),
+            "{error}"
+        );
+    }
+    assert_eq!(other.borrow().weight.to_vec(), before);
+    layer.to_device(Cpu)?.load(&path)?;
+
+    drop(handle.as_tch().detach().zero_());
+    assert_eq!(shared.instance().err().unwrap().path(), Some("weight"));
+    Ok(())
+}

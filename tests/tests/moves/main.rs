@@ -1,6 +1,7 @@
 //! The derives, and the promises that moves, casts and replicas keep.
 
 mod bounds;
+mod casts;
 mod dynamic;
 mod failures;
 mod fields;

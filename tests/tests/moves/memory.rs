@@ -86,3 +86,42 @@ fn running_out_of_memory_is_an_error_and_the_source_is_untouched() {
         assert_eq!(values(&model.0), before);
     });
 }
+
+fn mappings() -> usize {
+    std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()
+}
+
+#[test]
+fn what_survives_of_many_batches_keeps_about_its_own_bytes() {
+    alone(|| {
+        // Two large tensors with the targets, and many small ones with them.
+        for (parts, elements) in [(2, 200_000), (100, 4000)] {
+            let (before, mapped) = (status_mib("VmRSS"), mappings());
+            let ones = |elements| tch::Tensor::ones([elements], tch::kind::FLOAT_CPU);
+            let batch = move |_| (Vec::from_iter((0..parts).map(|_| ones(elements))), ones(32));
+            let batches = (0..1000).map(batch).prefetch_to(CpuN::<1>);
+            let targets: Vec<_> = batches.map(|batch| batch.unwrap().1).collect();
+            let kept = status_mib("VmRSS") - before;
+            assert!(
+                kept < 32 + 24 && mappings() < mapped + 100,
+                "{kept} MiB in {} mappings",
+                mappings()
+            );
+            assert!(targets.iter().all(|targets| targets.equal(&ones(32))));
+        }
+    });
+}
+
+#[test]
+fn windows_of_a_column_move_in_about_the_columns_memory() {
+    alone(|| {
+        let table = tch::Tensor::arange(30 << 18, tch::kind::FLOAT_CPU).view([-1, 8]);
+        let column = table.select(1, 3);
+        let (model, before) = ((column.unfold(0, 512, 1), column), status_mib("VmHWM"));
+        let (windows, mut column) = model.to_device(CpuN::<1>).unwrap();
+        assert!(status_mib("VmHWM") - before < 150, "{} MiB", status_mib("VmHWM") - before);
+        assert!(column.equal(&model.1) && windows.get(70_000).equal(&model.0.get(70_000)));
+        drop(column.zero_());
+        assert!(!windows.get(-1).any().is_nonzero());
+    });
+}

@@ -153,3 +153,14 @@ fn views_in_two_dtypes_move_together_and_refuse_a_cast() {
     }
     assert_eq!(views.to_dtype::<f16>().unwrap_err().kind(), ErrorKind::Tie);
 }
+
+#[test]
+fn a_view_passes_a_gradient_after_a_move_only_if_it_did_before() {
+    for device in devices() {
+        let weight = Parameter::new(Tensor::<S2<2, 3>, f32, _>::ones(Cpu));
+        let model = (no_grad(|| weight.t()), weight.t(), weight);
+        let (cut_off, linked, weight) = model.to_device(device).unwrap();
+        (cut_off.sum() * 10 + linked.sum()).backward();
+        assert_eq!(weight.grad().unwrap().to_vec(), [1.0; 6]);
+    }
+}

@@ -99,8 +99,10 @@ fn inference_gathers_the_replicas_results_in_order() {
         assert_close(&output.to_vec(), &net(0).forward(&batch.x).to_vec());
 
         let both = parallel
-            .infer_any(&batch, |_, net, shard| Ok((net.forward(&shard.x), shard).erase_device()))
+            .infer_any(&batch, |_, net, shard| {
+                Ok((net.forward(&shard.x), shard.mask).erase_device())
+            })
             .unwrap();
-        assert_eq!((both.0.to_vec(), both.1.mask.to_vec()), (output.to_vec(), batch.mask.to_vec()));
+        assert_eq!((both.0.to_vec(), both.1.to_vec()), (output.to_vec(), batch.mask.to_vec()));
     }
 }

@@ -1,8 +1,15 @@
 //! Scatter and gather, and training on several devices and in several processes.
 
+mod accumulating;
+mod agreeing;
 mod failures;
 mod gradients;
+mod joining;
+mod launch;
 mod model;
+mod property;
+mod randomness;
 mod ranks;
 mod scatter;
 mod state;
+mod writes;

@@ -96,6 +96,18 @@ pub fn loss(
     }
 }
 
+/// Tells the compiler that `loss` is for any replica of `M` and `X`.
+pub fn closure<M: ToDevice, X: ToDevice, F>(loss: F) -> F
+where
+    F: for<'id> Fn(
+        Replica<'id>,
+        &M::On<Replica<'id>>,
+        X::On<Replica<'id>>,
+    ) -> Result<Loss, Failure>,
+{
+    loss
+}
+
 pub fn cpus(count: usize) -> Vec<AnyDevice> {
     (0..count).map(AnyDevice::Cpu).collect()
 }

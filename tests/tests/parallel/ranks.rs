@@ -1,86 +1,16 @@
-//! Real ranks on loopback. Each test starts copies of this program, which run its other half.
+//! Training on several ranks, and losing one.
 
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
-use std::{env, fs, net::TcpListener};
+use std::{fs, path::Path, time::Duration};
 
 use rustix::process::{Signal, getpid, kill_process};
 use typetorch::ErrorKind;
 use typetorch::nn::{BatchNorm2d, Dropout};
 use typetorch::optim::{AdamW, Optimizer};
 use typetorch::prelude::*;
-use typetorch_tests::commands::succeed;
 
+use crate::launch::{by_hand, in_two_ranks, rank_folder, torchrun, two_launchers};
 use crate::model::{Reduction, assert_close, cpus, data, loss, net, weights};
 use crate::state::images;
-
-const FOLDER: &str = "TYPETORCH_TEST_RANK_FOLDER";
-
-/// In a rank, the folder that it shares with the test.
-fn rank_folder() -> Option<PathBuf> {
-    env::var_os(FOLDER).map(PathBuf::from)
-}
-
-fn free_port() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string()
-}
-
-/// Makes `command` run the current test in a rank.
-fn as_rank<'a>(command: &'a mut Command, folder: &Path) -> &'a mut Command {
-    let test = std::thread::current().name().unwrap().to_owned();
-    command
-        .args(["--exact", &test, "--nocapture"])
-        .env(FOLDER, folder)
-        .env("GLOO_SOCKET_IFNAME", "lo")
-}
-
-fn torchrun(folder: &Path, restarts: u32) {
-    let python =
-        env::var_os("TYPETORCH_PYTHON").expect("TYPETORCH_PYTHON is unset: run `make test` once");
-    let mut command = Command::new(python);
-    command.args([
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        "--local-addr=127.0.0.1",
-    ]);
-    command.args([format!("--master-port={}", free_port()), format!("--max-restarts={restarts}")]);
-    succeed(as_rank(command.arg("--no-python").arg(env::current_exe().unwrap()), folder));
-}
-
-/// Starts two ranks with no launcher, which would end one as soon as the other died.
-fn by_hand(folder: &Path) -> [Child; 2] {
-    let port = free_port();
-    ["0", "1"].map(|rank| {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.envs([
-            ("RANK", rank),
-            ("WORLD_SIZE", " 2 "),
-            ("MASTER_ADDR", "127.0.0.1"),
-            ("MASTER_PORT", &port),
-        ]);
-        as_rank(&mut command, folder).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
-    })
-}
-
-#[track_caller]
-fn assert_passed(rank: Child) {
-    let output = rank.wait_with_output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-}
-
-/// Runs `body` in two ranks, both of which must pass.
-fn in_two_ranks(body: impl FnOnce(&World, &Path)) {
-    match rank_folder() {
-        Some(folder) => body(&World::join_with_timeout(Duration::from_secs(60)).unwrap(), &folder),
-        None => {
-            let folder = tempfile::tempdir().unwrap();
-            by_hand(folder.path()).into_iter().for_each(assert_passed);
-        }
-    }
-}
 
 /// The rows of each step. Some leave a rank or a replica with none.
 const SIZES: [usize; 6] = [13, 1, 8, 3, 5, 13];
@@ -150,6 +80,27 @@ fn torchrun_gives_the_one_device_result_also_after_a_rank_is_killed() {
     for (folder, rank) in [(&two, 1), (&killed, 0), (&killed, 1)] {
         assert_eq!(trained(folder.path(), rank), trained(two.path(), 0));
     }
+}
+
+#[test]
+fn ranks_rejoin_though_their_launchers_count_restarts_apart() {
+    if let Some(folder) = rank_folder() {
+        let world = World::join_with_timeout(Duration::from_secs(60)).unwrap();
+        if !folder.join("failed").exists() {
+            world.sum([0.0]).unwrap();
+            // The other launcher ends its rank while that is well, and so counts no restart.
+            if world.rank() == 0 {
+                std::thread::sleep(Duration::from_secs(120));
+            }
+            fs::write(folder.join("failed"), "").unwrap();
+            panic!("on purpose");
+        }
+        let restarts: f64 = std::env::var("TORCHELASTIC_RESTART_COUNT").unwrap().parse().unwrap();
+        return assert_eq!(world.sum([restarts, 1.0]), Ok([1.0, 2.0]));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    two_launchers(folder.path());
+    assert!(folder.path().join("failed").exists());
 }
 
 /// Rank 1 does `vanish` before the second step, which must then fail on rank 0 and change nothing.

@@ -1,9 +1,9 @@
 //! An optimizer's state moves, casts, saves and loads with the model.
 
+use typetorch::Result;
 use typetorch::nn::Linear;
 use typetorch::optim::{AdamW, Builder, Sgd};
 use typetorch::prelude::*;
-use typetorch::{ErrorKind, Result};
 use typetorch_tests::devices_but_mps;
 
 use crate::models::Text;
@@ -36,15 +36,11 @@ fn an_optimizer_left_behind_fails_until_it_follows() -> Result<()> {
     let builder = AdamW::builder(0.01);
     let (text, mut optimizer) = after(3, &builder)?;
 
-    let mut cast = text.to_dtype::<f64>()?;
-    let error = optimizer.step(&mut cast).unwrap_err();
-    assert_eq!((error.kind(), error.path()), (ErrorKind::DType, Some("tokens.weight")));
-
     let mut moved = text.to_device(CpuN::<1>)?;
     assert_eq!(
         optimizer.step(&mut moved).unwrap_err().to_string(),
-        "`tokens.weight`: the parameter is on cpu:1, but the optimizer's state is on cpu: move and \
-         cast `(model, optimizer)` as one value, or call `optimizer.follow(&model)`"
+        "`tokens.weight`: the parameter is on cpu:1, but the optimizer's state is on cpu: move \
+         `(model, optimizer)` as one value, or call `optimizer.follow(&model)`"
     );
     optimizer.follow(&moved)?;
     moved.train_for(3, &mut optimizer);
@@ -63,11 +59,11 @@ fn state_follows_a_model_with_pinned_parameters() -> Result<()> {
     let mut optimizer = AdamW::new(&model, 0.1)?;
     let mut model = model.to_device(CpuN::<1>)?.to_dtype::<f64>()?;
     optimizer.follow(&model)?;
-    assert_eq!(optimizer.devices(), [AnyDevice::Cpu(1), AnyDevice::Cpu(0)]);
 
     model.named_parameters().iter().for_each(|(_, parameter)| parameter.sum().backward());
     let before = values(&model).concat();
     optimizer.step(&mut model)?;
+    assert_eq!(optimizer.devices(), [AnyDevice::Cpu(1), AnyDevice::Cpu(0)]);
     let expected = before.iter().map(|before| before * 0.999 - 0.1);
     assert!(values(&model).concat().iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-6));
     Ok(())
@@ -98,7 +94,8 @@ fn a_resumed_run_equals_an_uninterrupted_one() -> anyhow::Result<()> {
 }
 
 #[test]
-fn a_cast_to_bf16_rounds_neither_step_counts_nor_the_rate() -> anyhow::Result<()> {
+fn a_cast_to_bf16_rounds_no_state_and_a_parameter_that_never_stepped_has_none() -> anyhow::Result<()>
+{
     let mut model: Linear<1, 1, Cpu> = Linear::new(Cpu);
     let mut optimizer = AdamW::new(&model, 0.001)?;
     model.weight.sum().backward();
@@ -118,11 +115,10 @@ fn a_cast_to_bf16_rounds_neither_step_counts_nor_the_rate() -> anyhow::Result<()
     saved.sort();
     let expected = [
         "lr = 0.001",
-        "state.bias.exp_avg: BFloat16",
-        "state.bias.exp_avg_sq: BFloat16",
-        "state.bias.step = 0",
-        "state.weight.exp_avg: BFloat16",
-        "state.weight.exp_avg_sq: BFloat16",
+        "settings: Uint8",
+        "state.weight.exp_avg: Float",
+        "state.weight.exp_avg_sq: Float",
+        "state.weight.remainder: Float",
         "state.weight.step = 259",
     ];
     assert_eq!(saved, expected);

@@ -1,0 +1,24 @@
+// A value of Rust's that a tensor carries for all its handles. It sits where autograd keeps the hook that
+// it calls after adding to the tensor's gradient.
+#pragma once
+
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+struct Note final : torch::autograd::PostAccumulateGradHook {
+  using Callback = void (*)(const void *);
+
+  const void *value;
+  Callback on_gradient, release;
+
+  Note(const void *value, Callback on_gradient, Callback release)
+      : value(value), on_gradient(on_gradient), release(release) {}
+  ~Note() override { release(value); }
+  void operator()(const at::Tensor &) override { on_gradient(value); }
+
+  // Null if there is none. The caller holds `meta`'s mutex.
+  static const void *value_in(const torch::autograd::AutogradMeta &meta) {
+    auto *note = dynamic_cast<const Note *>(meta.post_acc_grad_hooks_.get());
+    return note ? note->value : nullptr;
+  }
+};

@@ -1,0 +1,87 @@
+//! Readies an optimizer for a load: it takes on the state that the file has, and no other settings.
+
+use serde_json::{Map, Value};
+use tch::Kind;
+
+use super::state::{Duty, History, Precision, State, under};
+use crate::error::{Error, ErrorKind, Result};
+use crate::pattern::printable;
+use crate::tree::{Growing, Offer, Offers, Path};
+
+/// What a load has changed before it writes.
+pub(super) struct Undo {
+    /// The position of each slot that was given other state or none, and what it had.
+    replaced: Vec<(usize, Option<History>)>,
+    /// A file of version 0.1 has none, and a load can ignore them.
+    pub file_has_settings: bool,
+}
+
+impl Growing for State {
+    fn prepare(&mut self, at: &Path<'_>, file: &dyn Offers) -> Result<()> {
+        let settings = at.key("settings");
+        let stored = file.bytes(&settings)?;
+        if let Some(stored) = &stored {
+            compare(stored, &self.settings.json).map_err(|error| error.at(settings))?;
+        }
+        let undo =
+            self.undo.insert(Undo { replaced: Vec::new(), file_has_settings: stored.is_some() });
+        let (loading, state) =
+            (matches!(file.offer(&at.key("lr")), Offer::Stored(_)), at.key("state"));
+        for (position, slot) in self.slots.iter_mut().enumerate() {
+            let Duty::Train(rule) = slot.duty else { continue };
+            let at = under(&state, &slot.path);
+            let offers = ["step", "momentum_buffer", "exp_avg", "exp_avg_sq", "remainder"]
+                .map(|name| file.offer(&at.key(name)));
+            let history = if offers.iter().any(|offer| matches!(offer, Offer::Stored(_))) {
+                let kind = if offers.contains(&Offer::Stored(Kind::Double)) {
+                    Kind::Double
+                } else {
+                    Kind::Float
+                };
+                let precision =
+                    Precision { kind, remainder: matches!(offers[4], Offer::Stored(_)) };
+                if slot.history.as_ref().is_some_and(|history| history.has(precision)) {
+                    continue;
+                }
+                Some(
+                    History::new(&slot.form, &self.settings.rules[rule], precision)
+                        .map_err(|error| error.at(at))?,
+                )
+            } else if loading && offers[0] == Offer::Absent {
+                // The parameter had taken no step when the file was saved.
+                None
+            } else {
+                continue;
+            };
+            undo.replaced.push((position, std::mem::replace(&mut slot.history, history)));
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, loaded: bool) {
+        for (position, history) in
+            self.undo.take().filter(|_| !loaded).into_iter().flat_map(|undo| undo.replaced)
+        {
+            self.slots[position].history = history;
+        }
+    }
+}
+
+/// Fails if two texts of settings differ, and names the first setting that does.
+fn compare(stored: &[u8], own: &str) -> Result<()> {
+    let parse = |text: &[u8]| {
+        serde_json::from_slice::<Map<String, Value>>(text).map_err(|error| {
+            Error::new(ErrorKind::Checkpoint, format!("these are no optimizer's settings: {error}"))
+        })
+    };
+    let (stored, own) = (parse(stored)?, parse(own.as_bytes())?);
+    let mut names =
+        ["optimizer"].into_iter().chain(own.keys().chain(stored.keys()).map(String::as_str));
+    let Some(name) = names.find(|&name| stored.get(name) != own.get(name)) else { return Ok(()) };
+    let [stored, own] = [&stored, &own].map(|settings| settings.get(name).unwrap_or(&Value::Null));
+    let message = format!(
+        "`{name}` is {stored} in the file, and {own} here: build the optimizer as it was built then, or \
+         `ignore` this key to go on with the new settings"
+    );
+    Err(Error::new(ErrorKind::Checkpoint, printable(&message).to_string()))
+}

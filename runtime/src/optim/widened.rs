@@ -1,0 +1,95 @@
+//! Steps 16-bit parameters as if they were `f32`.
+//!
+//! Most updates are too small to change such a weight. So its state has a remainder: what rounding
+//! took from the `f32` value. The two are added for each step, a chunk at a time. A whole `f32` copy
+//! would go stale when something else writes the weight; a remainder is dropped once it would change
+//! the weight that it is added to.
+
+use tch::{Kind, Tensor};
+
+use super::kernels::{Vectors, run_fused};
+use crate::device::AnyDevice;
+use crate::error::Result;
+use crate::sys::fused::{Rule, StepNumber};
+use crate::sys::inspect::inspect;
+use crate::sys::number;
+use crate::sys::stream::queue_copies;
+use crate::transfer::chunk::{self, Chunk};
+
+/// How many elements a chunk has: on the host, few enough to stay in the cache.
+const HOST_CHUNK: usize = 1 << 18;
+const GPU_CHUNK: usize = 1 << 22;
+
+pub(super) fn is_narrow(kind: Kind) -> bool {
+    matches!(kind, Kind::Half | Kind::BFloat16)
+}
+
+/// Vectors for one chunk: `f32` weights, gradients and remainders, two in 16 bits, and a mask.
+pub(super) struct Scratch([Tensor; 6]);
+
+impl Scratch {
+    /// Room to step on `elements` of this dtype and device.
+    pub fn new(elements: usize, (kind, device): (Kind, AnyDevice)) -> Result<Self> {
+        let length = elements.min(if device.is_cpu() { HOST_CHUNK } else { GPU_CHUNK }) as i64;
+        let empty = |kind| Tensor::f_empty([length], (kind, device.into()));
+        let wide = || empty(Kind::Float);
+        Ok(Self([wide()?, wide()?, wide()?, empty(kind)?, empty(kind)?, empty(Kind::Bool)?]))
+    }
+
+    /// Each of `parameters` has its weights, its gradient, the kernel's state and then its remainder.
+    pub fn update(&self, parameters: &[&Vectors], rule: Rule, step: &StepNumber) -> Result<()> {
+        let column = |index: usize| {
+            Vec::from_iter(parameters.iter().map(|vectors| vectors[index].shallow_clone()))
+        };
+        let columns: Vec<_> = (0..3 + rule.buffers()).map(column).collect();
+        let chunks = chunk::cut(&columns[0], self.0[0].numel());
+        chunks.iter().try_for_each(|chunk| self.update_chunk(chunk, &columns, rule, step))
+    }
+
+    fn update_chunk(
+        &self,
+        chunk: &Chunk,
+        columns: &[Vec<Tensor>],
+        rule: Rule,
+        step: &StepNumber,
+    ) -> Result<()> {
+        let [weights, gradients, state @ .., remainders] = columns else {
+            unreachable!("there are three at least")
+        };
+        let start = |index: usize| {
+            inspect(&self.0[index]).and_then(|all| all.alias(all.kind()?, 0, chunk.len))
+        };
+        let (mut wide, gradient, mut remainder) = (start(0)?, start(1)?, start(2)?);
+        let (mut narrow, mut rounded, stale) = (start(3)?, start(4)?, start(5)?);
+        let copy = |to: Vec<Tensor>, from: Vec<Tensor>| {
+            queue_copies(&Vec::from_iter(to.into_iter().zip(from)))
+        };
+        for (scratch, column) in
+            [(&narrow, weights), (&gradient, gradients), (&remainder, remainders)]
+        {
+            copy(chunk.split(scratch)?, chunk.windows_of(column)?)?;
+        }
+
+        wide.f_copy_(&narrow)?;
+        rounded.f_copy_(&wide.f_add_(&remainder)?)?;
+        drop(rounded.f_ne_tensor_out(&stale, &narrow)?);
+        drop(number::masked_fill_in_place(&remainder, &stale, 0.into())?);
+        wide.f_copy_(&narrow)?;
+        drop(wide.f_add_(&remainder)?);
+
+        let mut windows =
+            vec![chunk.split(&wide)?.into_iter(), chunk.split(&gradient)?.into_iter()];
+        for column in state {
+            windows.push(chunk.windows_of(column)?.into_iter());
+        }
+        let row = |_| windows.iter_mut().flat_map(Iterator::next).collect();
+        let rows: Vec<Vectors> = chunk.windows.iter().map(row).collect();
+        run_fused(rows.iter().map(|row| &row[..]), rule, step)?;
+
+        narrow.f_copy_(&wide)?;
+        remainder.f_copy_(&narrow)?;
+        drop(wide.f_sub_out(&remainder, &remainder)?);
+        copy(chunk.windows_of(weights)?, chunk.split(&narrow)?)?;
+        copy(chunk.windows_of(remainders)?, chunk.split(&remainder)?)
+    }
+}

@@ -1,0 +1,136 @@
+//! Keeps all ranks on one model: the same leaves, with the same values.
+
+use tch::Kind;
+
+use super::World;
+use super::layout::{Entry, Layout};
+use super::revisions::Revisions;
+use super::vote::{self, Vote};
+use crate::dtype;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::inspect::inspect;
+use crate::transfer::{assign, same_bits};
+
+/// Fails on every rank, naming the first difference, unless all have rank 0's leaves.
+pub(super) fn compare_layouts(layout: &Layout, world: &World) -> Result<()> {
+    let (_, theirs) = world.first_text(Some(&layout.description))?.unwrap_or_default();
+    let end = ["no more tensors"];
+    let mut lines = layout.description.lines().chain(end).zip(theirs.lines().chain(end));
+    world.agree(lines.find(|(ours, theirs)| ours != theirs).map_or(Ok(()), |(ours, theirs)| {
+        let rank = world.rank();
+        let message =
+            format!("the ranks' models differ: where rank 0 has {theirs}, rank {rank} has {ours}");
+        Err(Error::new(ErrorKind::Replica, message))
+    }))
+}
+
+fn on_host(entry: &Entry) -> Result<tch::Tensor> {
+    let mut copy =
+        tch::Tensor::f_empty(entry.tensor.size(), (entry.tensor.f_kind()?, tch::Device::Cpu))?;
+    copy.f_copy_(&entry.tensor.f_detach()?)?;
+    Ok(copy)
+}
+
+fn of_rank_0(entry: &Entry, world: &World) -> Result<tch::Tensor> {
+    let value = on_host(entry)?;
+    world.broadcast(&value, 0)?;
+    Ok(value)
+}
+
+/// Gives every rank the parameters and buffers of rank 0.
+pub(super) fn start_from_rank_0(layout: &Layout, world: &World) -> Result<()> {
+    let mut state = layout.those(Entry::is_state);
+    state.try_for_each(|(_, entry)| assign(&entry.tensor, &of_rank_0(entry, world)?))
+}
+
+/// The revision of each leaf at which the ranks last agreed on it. `None` before they ever have.
+#[derive(Default)]
+pub(super) struct Agreed(Option<Vec<u64>>);
+
+impl Agreed {
+    pub fn at(revisions: &Revisions) -> Self {
+        Self(Some(revisions.numbers.clone()))
+    }
+
+    /// How far each leaf has moved on since.
+    fn writes(&self, revisions: &Revisions, position: usize) -> u64 {
+        self.0.as_ref().map_or(1, |agreed| revisions.numbers[position] - agreed[position])
+    }
+
+    /// This rank's vote on what has been written since, and on the values that it now has.
+    pub fn vote(&self, layout: &Layout, revisions: &Revisions) -> Result<Vote> {
+        let (mut writes, mut sums) = (Vec::new(), Vec::new());
+        for (position, entry) in layout.those(Entry::is_state) {
+            writes.push(self.writes(revisions, position));
+            if self.writes(revisions, position) > 0 {
+                sums.push(checksum(&entry.tensor)?);
+            }
+        }
+        // One wait for a card, where they all are unless they are pinned.
+        let home = sums.iter().map(tch::Tensor::device).find(|device| device.is_cuda());
+        let together = sums
+            .iter()
+            .map(|sum| sum.f_to_device_(home.unwrap_or(tch::Device::Cpu), Kind::Int, false, false));
+        let together = together.collect::<Result<Vec<_>, _>>()?;
+        let sums = match together.is_empty() {
+            true => Vec::new(),
+            false => {
+                Vec::<i32>::try_from(tch::Tensor::f_stack(&together, 0)?.f_to(tch::Device::Cpu)?)?
+            }
+        };
+        Ok(vote::cast((writes, sums)))
+    }
+
+    /// For when the votes differ. Unlike machines round a step differently, and then all take rank
+    /// 0's values. Any larger difference is an error on every rank.
+    pub fn reconcile(&self, layout: &Layout, revisions: &Revisions, world: &World) -> Result<()> {
+        let state: Vec<_> = layout.those(Entry::is_state).collect();
+        let written =
+            state.iter().map(|&(position, _)| self.writes(revisions, position).min(1) as f64);
+        let mut written: Vec<_> = written.collect();
+        world.add_up(&mut written)?;
+        let mut outcome = Ok(());
+        for (&(_, entry), _) in state.iter().zip(written).filter(|&(_, ranks)| ranks > 0.0) {
+            let theirs = of_rank_0(entry, world)?;
+            outcome = outcome.and_then(|()| adopt(entry, &theirs, world.rank()));
+        }
+        world.agree(outcome)
+    }
+}
+
+/// The wrapping sum of a tensor's bits, which does not depend on its strides or on the device.
+fn checksum(tensor: &tch::Tensor) -> Result<tch::Tensor> {
+    let facts = inspect(tensor)?;
+    let flat =
+        if facts.dense { facts.flat()? } else { tensor.f_detach()?.f_contiguous()?.f_view(-1)? };
+    let word = match facts.kind()?.elt_size_in_bytes() {
+        1 => Kind::Uint8,
+        2 => Kind::Int16,
+        _ => Kind::Int,
+    };
+    Ok(flat.f_view_dtype(word)?.f_sum(word)?)
+}
+
+fn adopt(entry: &Entry, theirs: &tch::Tensor, rank: usize) -> Result<()> {
+    let ours = on_host(entry)?;
+    if same_bits(&ours, theirs)? {
+        return Ok(());
+    }
+    let rounding = match ours.f_kind()? {
+        Kind::BFloat16 => half::bf16::EPSILON.into(),
+        Kind::Half => half::f16::EPSILON.into(),
+        Kind::Double => 8.0 * f64::EPSILON,
+        _ => 8.0 * f64::from(f32::EPSILON),
+    };
+    if dtype::is_float(ours.f_kind()?) {
+        let typical = theirs.f_abs()?.f_mean(Kind::Double)?.f_double_value(&[])?;
+        if typical.is_finite() && ours.f_allclose(theirs, rounding, rounding * typical, true)? {
+            return assign(&entry.tensor, theirs);
+        }
+    }
+    let message = format!(
+        "ranks 0 and {rank} have different values for it: make each load, write and optimizer step \
+         the same on every rank"
+    );
+    Err(Error::new(ErrorKind::Replica, message).at(&entry.path))
+}

@@ -1,0 +1,117 @@
+//! A model's replicas, and running work on all of them.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
+
+use super::agreement::Agreed;
+use super::layout::Layout;
+use super::revisions::Revisions;
+use super::scatter::{over_list, share};
+use super::threads::ReplicaThreads;
+use super::worker::Worker;
+use super::{Divisible, World};
+use crate::device::{AnyDevice, Replica};
+use crate::error::{Error, ErrorKind, Result};
+use crate::moves::{ToDevice, transfer};
+use crate::sys::generator::{self, Reseeded};
+use crate::sys::inspect::inspect;
+use crate::sys::read_only::ReadOnly;
+use crate::tree::{Copying, Request};
+
+/// A value as a replica's closure sees it.
+pub(super) type On<'id, X> = <X as ToDevice>::On<Replica<'id>>;
+
+const READ_ONLY: &str = "a forward pass on replicas cannot write this parameter: keep it in a \
+                         `RefCell` to have the replicas' writes merged, or write it between steps";
+
+/// Everything that depends on the model's leaves. It is made anew when one is replaced.
+pub(super) struct Replicas {
+    pub layout: Layout,
+    pub revisions: Revisions,
+    pub agreed: Agreed,
+    pub workers: Vec<Worker>,
+}
+
+/// A replica's number, its shard's rows, and those of this process's whole batch.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    pub replica: usize,
+    pub rows: usize,
+    pub of: usize,
+}
+
+/// Where replicas run.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub threads: &'a ReplicaThreads,
+    pub world: &'a World,
+}
+
+impl Replicas {
+    pub fn new(layout: Layout, devices: &[AnyDevice]) -> Result<Self> {
+        let revisions = Revisions::of(&layout)?;
+        let workers = devices.iter().map(|&device| Worker::new(&layout, &revisions, device));
+        let workers = workers.collect::<Result<_>>()?;
+        Ok(Self { layout, revisions, agreed: Agreed::default(), workers })
+    }
+
+    /// Runs `work` on each replica of `model` that gets rows of `batch`, and on the first `at_least`
+    /// in any case. Returns their results in order.
+    pub fn run<M: ToDevice<On<Replica<'static>>: Send>, X: Divisible<Shard: Send>, O: Send>(
+        &mut self,
+        Job { threads, world }: Job<'_>,
+        (model, batch): (&M, &X),
+        at_least: usize,
+        work: impl Fn(&Layout, &mut Worker, &On<'static, M>, On<'static, X::Shard>, Part) -> Result<O>
+        + Sync,
+    ) -> Result<Vec<O>> {
+        self.revisions.update(&self.layout)?;
+        let (shards, rows) = over_list(batch, &threads.devices, Copying::IfNeeded)?;
+        let mut inputs = Vec::with_capacity(shards.len());
+        for (replica, (worker, shard)) in self.workers.iter_mut().zip(shards).enumerate() {
+            let part =
+                Part { replica, rows: share(rows, replica, threads.devices.len()).len(), of: rows };
+            let runs = part.rows > 0 || replica < at_least;
+            inputs.push(if runs {
+                Some((worker.replica(model)?, worker, shard, part))
+            } else {
+                None
+            });
+        }
+
+        // One `manual_seed` gives every device and every process the same random numbers, and so the
+        // same dropout masks. For the length of a call, each replica gets a seed of its own.
+        let several = threads.devices.len() > 1 || world.size() > 1;
+        let seed = several.then(generator::draw_seed).transpose()?;
+        let (layout, revisions, rank) = (&self.layout, &self.revisions, world.rank());
+        let _read_only = ReadOnly::new(Arc::clone(&self.layout.constant), READ_ONLY);
+        let results = threads.run(inputs, |index, input| {
+            let Some((replica, worker, shard, part)) = input else { return Ok(None) };
+            worker.refresh(revisions, threads.devices[0])?;
+            let shard = transfer(&shard, Request::to(worker.device, Copying::Never))?;
+            let work = || work(layout, worker, &replica, shard, part).map(Some);
+            let Some(seed) = seed else { return work() };
+            let seed = |purpose: u8| FxBuildHasher.hash_one((seed, rank, index, purpose));
+            let device = threads.devices[index];
+            let _reseeded =
+                (!device.is_cpu()).then(|| Reseeded::new(device, seed(0))).transpose()?;
+            generator::with_own(seed(1), work)?
+        })?;
+        self.expect_unwritten()?;
+        Ok(results.into_iter().flatten().collect())
+    }
+
+    /// A raw tch call can write the elements that a replica shares with the model.
+    fn expect_unwritten(&self) -> Result<()> {
+        for (position, entry) in self.layout.those(|entry| entry.is_state() && !entry.writable) {
+            if inspect(&entry.tensor)?.version != self.revisions.version(position) {
+                let message =
+                    format!("it has been written through a raw tch call, and {READ_ONLY}");
+                return Err(Error::new(ErrorKind::Invalid, message).at(&entry.path));
+            }
+        }
+        Ok(())
+    }
+}

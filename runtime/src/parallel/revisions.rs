@@ -1,0 +1,43 @@
+//! Which of the model's tensors have been written, by their own version counters.
+
+use super::layout::Layout;
+use crate::error::Result;
+use crate::sys::inspect::inspect;
+
+/// For each leaf, a number that grows whenever the leaf may have changed.
+pub(super) struct Revisions {
+    pub numbers: Vec<u64>,
+    versions: Vec<u32>,
+    /// It has a gradient to be stepped on, and no write has shown since. libtorch's own SGD, which
+    /// tch offers, writes through `data()`, and no counter shows that.
+    awaiting_step: Vec<bool>,
+}
+
+impl Revisions {
+    pub fn of(layout: &Layout) -> Result<Self> {
+        let versions = layout.entries.iter().map(|entry| Ok(inspect(&entry.tensor)?.version));
+        let (count, versions) = (layout.entries.len(), versions.collect::<Result<_>>()?);
+        Ok(Self { numbers: vec![0; count], versions, awaiting_step: vec![false; count] })
+    }
+
+    pub fn update(&mut self, layout: &Layout) -> Result<()> {
+        for (position, entry) in layout.entries.iter().enumerate() {
+            let facts = inspect(&entry.tensor)?;
+            let writes = facts.version.wrapping_sub(self.versions[position]);
+            let awaiting = &mut self.awaiting_step[position];
+            self.numbers[position] += u64::from(writes.max(u32::from(*awaiting)));
+            *awaiting &= writes == 0 && facts.has_gradient;
+            self.versions[position] = facts.version;
+        }
+        Ok(())
+    }
+
+    pub fn await_step(&mut self, position: usize) {
+        self.awaiting_step[position] = true;
+    }
+
+    /// The version that a leaf had at the last update.
+    pub fn version(&self, position: usize) -> u32 {
+        self.versions[position]
+    }
+}

@@ -1,0 +1,154 @@
+//! What typetorch remembers about a parameter, on the tensor itself and so for all its handles.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::{mem::ManuallyDrop, ptr};
+
+use smallvec::SmallVec;
+use torch_sys::C_tensor;
+
+use super::inspect::{Facts, inspect};
+use super::{Status, check};
+use crate::error::{Error, ErrorKind, Result};
+
+type Callback = unsafe extern "C" fn(*const c_void);
+
+unsafe extern "C" {
+    fn tt_attach_note(
+        tensor: *const C_tensor,
+        value: *const c_void,
+        on_gradient: Callback,
+        release: Callback,
+        held: &mut *const c_void,
+    ) -> Status;
+}
+
+#[derive(Default)]
+pub(crate) struct Note {
+    /// It is a raw tensor that `freeze` froze, which nothing else tells from a buffer.
+    frozen: AtomicBool,
+    summed: AtomicU8,
+    /// The parameters that it is a copy of, directly or through other copies.
+    originals: SmallVec<[Weak<Note>; 1]>,
+    /// The program has shown that it wants this copy's own gradient.
+    independent: AtomicBool,
+    /// Its copies that have had a gradient since its own was last cleared.
+    copies_with_gradient: Mutex<Vec<Arc<Note>>>,
+}
+
+/// What data parallelism has made of a parameter's gradient.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Summed {
+    /// Nothing, or the gradient has been cleared since.
+    No,
+    /// It is that of a whole step.
+    Whole,
+    /// It is that of the batches so far, and the next adds to it.
+    SoFar,
+    /// As `SoFar`, but the ranks have yet to exchange theirs, so the parameter shows none.
+    Withheld,
+}
+
+impl Note {
+    /// The note of `tensor`, which gets one if it has none.
+    pub fn of(tensor: &tch::Tensor) -> Result<&Self> {
+        inspect(tensor)?.note().map_or_else(|| attach(tensor, Self::default()), Ok)
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.frozen.load(Relaxed)
+    }
+
+    pub fn set_frozen(&self) {
+        self.frozen.store(true, Relaxed);
+    }
+
+    pub fn summed(&self) -> Summed {
+        [Summed::No, Summed::Whole, Summed::SoFar, Summed::Withheld]
+            [self.summed.load(Relaxed) as usize]
+    }
+
+    pub fn set_summed(&self, summed: Summed) {
+        self.summed.store(summed as u8, Relaxed);
+    }
+
+    /// Notes that, if this is a copy, its gradient is not meant for its originals.
+    pub fn set_independent(&self) {
+        self.independent.store(true, Relaxed);
+    }
+
+    /// Notes that the program has discarded the gradient.
+    pub fn set_cleared(&self) {
+        self.set_independent();
+        self.set_summed(Summed::No);
+        self.copies_with_gradient().clear();
+    }
+
+    /// Fails if the parameter has a gradient that its slot does not show.
+    pub fn expect_shown(&self) -> Result<()> {
+        if self.summed() != Summed::Withheld {
+            return Ok(());
+        }
+        let message = "its gradient is accumulating apart on each rank: give the last batch to \
+                       `backward` or `step`, not to `accumulate`";
+        Err(Error::new(ErrorKind::Invalid, message))
+    }
+
+    /// Fails if a gradient went to a copy of the parameter, and nothing has made use of it there.
+    pub fn expect_no_lost_gradient(&self) -> Result<()> {
+        if self.copies_with_gradient().iter().all(|copy| copy.independent.load(Relaxed)) {
+            return Ok(());
+        }
+        let message = "its gradient went to a copy, so it would not train: `to_device` and `to_dtype` \
+                       make new parameters, and a forward pass needs `value_on` or `cast`";
+        Err(Error::new(ErrorKind::Invalid, message))
+    }
+
+    fn copies_with_gradient(&self) -> MutexGuard<'_, Vec<Arc<Self>>> {
+        self.copies_with_gradient.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn on_gradient(self: &Arc<Self>) {
+        if self.independent.load(Relaxed) {
+            return;
+        }
+        for original in self.originals.iter().filter_map(Weak::upgrade) {
+            let mut copies = original.copies_with_gradient();
+            copies.retain(|copy| !copy.independent.load(Relaxed) && !Arc::ptr_eq(copy, self));
+            // One copy that is gone, and so can never become independent, says all that more would.
+            if copies.iter().all(|copy| Arc::strong_count(copy) > 1) {
+                copies.push(Arc::clone(self));
+            }
+        }
+    }
+}
+
+/// Notes that the new parameter `copy` is a copy of `original`.
+pub(crate) fn link(copy: &tch::Tensor, original: &tch::Tensor, facts: &Facts<'_>) -> Result<()> {
+    let note = facts.note().map_or_else(|| attach(original, Note::default()), Ok)?;
+    // SAFETY: every `Note` that a tensor carries is in an `Arc`, of which this takes no count.
+    let shared = ManuallyDrop::new(unsafe { Arc::from_raw(ptr::from_ref(note)) });
+    let mut originals = SmallVec::from_buf([Arc::downgrade(&shared)]);
+    if !note.independent.load(Relaxed) {
+        originals.extend(note.originals.iter().filter(|older| older.strong_count() > 0).cloned());
+    }
+    attach(copy, Note { originals, ..Note::default() }).map(drop)
+}
+
+fn attach(tensor: &tch::Tensor, note: Note) -> Result<&Note> {
+    unsafe extern "C" fn on_gradient(note: *const c_void) {
+        // SAFETY: the bridge passes the pointer from `Arc::into_raw` below, whose count it holds.
+        ManuallyDrop::new(unsafe { Arc::from_raw(note.cast::<Note>()) }).on_gradient();
+    }
+    unsafe extern "C" fn release(note: *const c_void) {
+        // SAFETY: the bridge passes that pointer here once.
+        drop(unsafe { Arc::from_raw(note.cast::<Note>()) });
+    }
+    let (value, mut held) = (Arc::into_raw(Arc::new(note)).cast(), ptr::null());
+    // SAFETY: the tensor is live. Unless the call fails, `held` is a note that it keeps for good.
+    unsafe {
+        check(tt_attach_note(tensor.as_ptr(), value, on_gradient, release, &mut held))?;
+        Ok(&*held.cast())
+    }
+}

@@ -1,0 +1,5 @@
+use typetorch::prelude::*;
+
+fn main() {
+    let _ = matches!(Mode::Eval, Mode::Train);
+}

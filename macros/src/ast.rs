@@ -46,7 +46,7 @@ impl Item {
     pub fn parse(input: &DeriveInput, errors: &mut Errors) -> Self {
         let attrs = Attrs::parse(&input.attrs, Place::Item, errors);
         let ident = &input.ident;
-        let leaf = attrs.has("leaf");
+        let leaf = attrs.leaf;
         let variants = match &input.data {
             _ if leaf => Vec::new(),
             Data::Struct(data) => vec![Variant::parse(quote!(#ident), &data.fields, errors)],
@@ -66,7 +66,9 @@ impl Item {
                 Vec::new()
             }
         };
-        let fields: Vec<_> = variants.iter().flat_map(|variant| &variant.fields).collect();
+        let fields = variants.iter().flat_map(|variant| &variant.fields);
+        let fields: Vec<_> =
+            fields.filter(|field| !field.is_skipped()).map(|field| &field.ty).collect();
         let generics = Generics::parse(input, &fields, leaf, errors);
         let body = match (errors.any(), leaf) {
             (true, _) => Body::Broken,
@@ -114,7 +116,7 @@ impl Field {
     /// Its segment of a path; `None` if it is flattened.
     pub fn name(&self) -> Option<String> {
         match (&self.attrs.rename, &self.member) {
-            _ if self.attrs.has("flatten") => None,
+            _ if self.attrs.flatten => None,
             (Some(name), _) => Some(name.value()),
             (None, Member::Named(ident)) => Some(ident.unraw().to_string()),
             (None, Member::Unnamed(index)) => Some(index.index.to_string()),
@@ -123,6 +125,6 @@ impl Field {
 
     /// A `PhantomData` is walked even if it is marked, so that its parameter can follow a move.
     pub fn is_skipped(&self) -> bool {
-        self.attrs.has("skip") && !is_phantom(&self.ty)
+        self.attrs.skip && !is_phantom(&self.ty)
     }
 }

@@ -1,6 +1,5 @@
 //! Reads `#[typetorch(..)]` attributes, and reports each wrong, repeated or misplaced one.
 
-use proc_macro2::Span;
 use syn::ext::IdentExt;
 use syn::parse::ParseStream;
 use syn::{Attribute, Ident, LitStr, Meta, Token};
@@ -59,14 +58,43 @@ impl Place {
     }
 }
 
-/// The valid keys that stand in one place.
+/// What happens to a generic parameter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Replaced by a move.
+    Device,
+    /// Replaced by a cast.
+    Float,
+    /// Replaced by a scatter or a gather.
+    Batch,
+    /// A sub-module, which changes as its own type says.
+    Module,
+    /// A type that nothing changes.
+    Fixed,
+    /// A const or a lifetime.
+    Value,
+}
+
+/// What the attributes in one place say. Keys that belong elsewhere have their defaults.
 #[derive(Default)]
 pub struct Attrs {
-    keys: Vec<Ident>,
-    pub rename: Option<LitStr>,
+    // On the item.
     pub krate: Option<syn::Path>,
+    pub leaf: bool,
+    // On a field.
+    pub skip: bool,
+    pub unchecked: bool,
+    pub rename: Option<LitStr>,
+    pub flatten: bool,
+    pub transient: bool,
+    pub split: bool,
+    pub copy: bool,
     /// The name of a variant of the runtime's `Merge`.
     pub merge: Option<Ident>,
+    // On a type parameter.
+    pub role: Option<Role>,
+    /// As they were written, for errors to point at.
+    keys: Vec<Ident>,
 }
 
 impl Attrs {
@@ -110,7 +138,7 @@ impl Attrs {
                 place.name()
             )));
         }
-        if self.has(name) {
+        if self.keys.contains(&key) {
             return Err(refuse(format!("`{name}` is given twice: remove one")));
         }
         let malformed = || refuse(format!("write `#[typetorch({form})]`"));
@@ -127,7 +155,17 @@ impl Attrs {
                 self.krate =
                     Some(equals().and_then(|_| parse_crate(input)).map_err(|_| malformed())?)
             }
-            _ => {}
+            "leaf" => self.leaf = true,
+            "skip" => self.skip = true,
+            "unchecked" => self.unchecked = true,
+            "flatten" => self.flatten = true,
+            "transient" => self.transient = true,
+            "split" => self.split = true,
+            "copy" => self.copy = true,
+            "device" => self.role = Some(Role::Device),
+            "float" => self.role = Some(Role::Float),
+            "batch" => self.role = Some(Role::Batch),
+            _ => self.role = Some(Role::Fixed),
         }
         if !(input.is_empty() || input.peek(Token![,])) {
             return Err(malformed());
@@ -149,9 +187,11 @@ impl Attrs {
                 errors.push(second.span(), format!("`{second}` contradicts `{first}`: remove one"));
             }
         }
-        if let (Some(span), false) = (self.span("unchecked"), self.has("skip")) {
-            errors
-                .push(span, "`unchecked` qualifies `skip`: write `#[typetorch(skip, unchecked)]`");
+        if let Some(key) = self.keys.iter().find(|key| *key == "unchecked" && !self.skip) {
+            errors.push(
+                key.span(),
+                "`unchecked` qualifies `skip`: write `#[typetorch(skip, unchecked)]`",
+            );
         }
         if let Some(name) =
             self.rename.as_ref().filter(|name| name.value().split('.').any(str::is_empty))
@@ -161,14 +201,6 @@ impl Attrs {
                 "a name cannot have an empty part; `#[typetorch(flatten)]` leaves a name out",
             );
         }
-    }
-
-    pub fn has(&self, key: &str) -> bool {
-        self.span(key).is_some()
-    }
-
-    fn span(&self, key: &str) -> Option<Span> {
-        self.keys.iter().find(|given| *given == key).map(Ident::span)
     }
 }
 

@@ -27,7 +27,7 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
     let bounds = &mut generics.make_where_clause().predicates;
     for parameter in input.generics.type_params() {
         let name = &parameter.ident;
-        bounds.push(parse_quote!(#name: #krate::rules::__private::Single));
+        bounds.push(parse_quote!(#name: #krate::rules::Single));
     }
     for parameter in input.generics.lifetimes() {
         let name = &parameter.lifetime;
@@ -82,7 +82,7 @@ fn size(input: &DeriveInput, krate: &Path) -> Result<TokenStream> {
     let widths = data.fields.iter().map(|field| {
         let mut ty = field.ty.clone();
         singles.visit_type_mut(&mut ty);
-        let width = quote!(#krate::rules::__private::Width);
+        let width = quote!(#krate::rules::Width);
         quote_spanned!(field.ty.span()=> <#ty as #width>::WIDTH)
     });
     let widths: Vec<_> = widths.collect();

@@ -49,7 +49,7 @@ pub fn expand(arguments: TokenStream, input: TokenStream) -> syn::Result<TokenSt
     let krate = krate::path(arguments.krate);
     let private = quote!(#krate::__private);
     if arguments.parameters {
-        item.supertraits.push(parse_quote!(#private::Walk<#private::Names>));
+        item.supertraits.push(parse_quote!(#private::Tree<#private::Names>));
     }
     if !arguments.to_device {
         return Ok(quote!(#item));
@@ -79,20 +79,20 @@ pub fn expand(arguments: TokenStream, input: TokenStream) -> syn::Result<TokenSt
             message = "`{Self}` cannot be a boxed layer, whose type must not change when it moves",
             note = "derive `ToDevice` for it, and implement the trait for its `AnyDevice` form alone"
         )]
-        #visibility trait #helper #generics: #private::Walk<#private::Moves> #clause {
-            fn __retag(&self, #context) -> #krate::Result<#boxed>;
+        #visibility trait #helper #generics: #private::Tree<#private::Moves> #clause {
+            fn __rebuild(&self, #context) -> #krate::Result<#boxed>;
         }
 
         #[diagnostic::do_not_recommend]
         impl #with_layer #helper #parameters for __Layer #clause {
-            fn __retag(&self, #context) -> #krate::Result<#boxed> {
-                ::core::result::Result::Ok(#private::Box::new(#private::retag_boxed(self, __at, __cx)?))
+            fn __rebuild(&self, #context) -> #krate::Result<#boxed> {
+                ::core::result::Result::Ok(#private::Box::new(#private::rebuild_boxed(self, __at, __cx)?))
             }
         }
 
-        impl #declarations #private::Retag<Self> for #boxed #clause {
-            fn retag(__source: &Self, #context) -> #krate::Result<Self> {
-                #helper::__retag(&**__source, __at, __cx)
+        impl #declarations #private::Rebuild<Self> for #boxed #clause {
+            fn rebuild(__source: &Self, #context) -> #krate::Result<Self> {
+                #helper::__rebuild(&**__source, __at, __cx)
             }
         }
 

@@ -5,28 +5,11 @@
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
-use syn::{DeriveInput, GenericParam, Ident, TypeParamBound, WherePredicate};
+use syn::{DeriveInput, GenericParam, Ident, Type, TypeParamBound, WherePredicate};
 
-use crate::ast::Field;
-use crate::attr::{Attrs, Place};
+use crate::attr::{Attrs, Place, Role};
 use crate::errors::Errors;
 use crate::usage::{holds, is_parameter, mention, substitute};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    /// Replaced by a move.
-    Device,
-    /// Replaced by a cast.
-    Float,
-    /// Replaced by a scatter or a gather.
-    Batch,
-    /// A sub-module, which changes as its own type says.
-    Module,
-    /// A type that nothing changes.
-    Fixed,
-    /// A const or a lifetime.
-    Value,
-}
 
 pub struct Param {
     pub ident: Ident,
@@ -75,7 +58,8 @@ const ROLES: [(Role, &[&str]); 5] = [
 const ALWAYS: [&str; 8] = ["Copy", "Clone", "Debug", "PartialEq", "Send", "Sync", "Unpin", "Sized"];
 
 impl Generics {
-    pub fn parse(input: &DeriveInput, fields: &[&Field], leaf: bool, errors: &mut Errors) -> Self {
+    /// `fields` are the types of the fields that are not skipped.
+    pub fn parse(input: &DeriveInput, fields: &[&Type], leaf: bool, errors: &mut Errors) -> Self {
         let mut predicates = predicates(&input.generics);
         let mut aliased = Vec::new();
         let param = |param: &GenericParam| match param {
@@ -84,12 +68,11 @@ impl Generics {
                 let attrs = Attrs::parse(&param.attrs, Place::TypeParameter, errors);
                 let mut role = role(ident, &attrs, &predicates, fields);
                 // The mark says what a bound under another name, such as `D: Dev`, stands for.
-                aliased.extend(
-                    [("device", "Device"), ("float", "Float")]
-                        .into_iter()
-                        .filter(|(mark, _)| attrs.has(mark))
-                        .map(|(_, name)| (ident.clone(), name)),
-                );
+                match attrs.role {
+                    Some(Role::Device) => aliased.push((ident.clone(), "Device")),
+                    Some(Role::Float) => aliased.push((ident.clone(), "Float")),
+                    _ => {}
+                }
                 if leaf && matches!(role, Role::Device | Role::Float | Role::Batch) {
                     let message = "a move cannot change a `leaf`'s type: use `AnyDevice` or `AnyDType` inside it, \
                                    or mark this parameter `#[typetorch(fixed)]`";
@@ -195,23 +178,15 @@ impl Generics {
     }
 }
 
-fn role(ident: &Ident, attrs: &Attrs, predicates: &[Predicate], fields: &[&Field]) -> Role {
-    let marks = [
-        ("device", Role::Device),
-        ("float", Role::Float),
-        ("batch", Role::Batch),
-        ("fixed", Role::Fixed),
-    ];
+fn role(ident: &Ident, attrs: &Attrs, predicates: &[Predicate], fields: &[&Type]) -> Role {
     let simple = || predicates.iter().filter_map(|predicate| predicate.simple.as_ref());
     let bounded = |names: &[&str]| {
         simple().any(|(subject, bound)| subject == ident && names.contains(&&**bound))
     };
-    match marks.into_iter().find(|(mark, _)| attrs.has(mark)) {
-        Some((_, role)) => role,
+    match attrs.role {
+        Some(role) => role,
         None if let Some(&(role, _)) = ROLES.iter().find(|(_, names)| bounded(names)) => role,
-        None if fields.iter().any(|field| !field.is_skipped() && holds(&field.ty, ident)) => {
-            Role::Module
-        }
+        None if fields.iter().any(|ty| holds(ty, ident)) => Role::Module,
         None => Role::Fixed,
     }
 }

@@ -6,10 +6,12 @@ mod ast;
 mod attr;
 mod axis;
 mod boxed;
+mod container;
 mod errors;
 mod expand;
 mod generics;
 mod krate;
+mod manual;
 mod usage;
 
 use proc_macro::TokenStream;
@@ -57,11 +59,36 @@ pub fn derive_parameters(input: TokenStream) -> TokenStream {
 /// named as in `#[boxed(ToDevice)]`, and be on `AnyDevice`.
 #[proc_macro_attribute]
 pub fn boxed(arguments: TokenStream, input: TokenStream) -> TokenStream {
+    attribute(arguments, input, boxed::expand)
+}
+
+/// Put on an impl of `typetorch::tree::Container`, makes that collection a tree.
+#[proc_macro_attribute]
+pub fn container(arguments: TokenStream, input: TokenStream) -> TokenStream {
+    attribute(arguments, input, container::expand)
+}
+
+/// With an error, the item stays as it was written, so that no further errors follow.
+fn attribute(
+    arguments: TokenStream,
+    input: TokenStream,
+    expand: fn(
+        proc_macro2::TokenStream,
+        proc_macro2::TokenStream,
+    ) -> syn::Result<proc_macro2::TokenStream>,
+) -> TokenStream {
     let input = proc_macro2::TokenStream::from(input);
-    let expanded = boxed::expand(arguments.into(), input.clone());
+    let expanded = expand(arguments.into(), input.clone());
     expanded
         .unwrap_or_else(|error| error.into_compile_error().into_iter().chain(input).collect())
         .into()
+}
+
+#[doc(hidden)]
+#[proc_macro]
+pub fn manual_page(name: TokenStream) -> TokenStream {
+    let page = manual::page(&syn::parse_macro_input!(name));
+    page.map_or_else(syn::Error::into_compile_error, |page| quote!(#page)).into()
 }
 
 /// Makes a struct a named axis, for use in `shape![..]`.

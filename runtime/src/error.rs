@@ -1,6 +1,6 @@
 //! The error that every fallible call returns.
 
-use std::fmt;
+use std::{any::Any, error, fmt, io, sync::Arc};
 
 /// A `Result` whose error is typetorch's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Pinned,
     /// An argument or a value cannot be used as it is.
     Invalid,
+    /// A gradient is NaN or infinite.
+    NonFinite,
     /// A checkpoint is damaged or does not fit the model.
     Checkpoint,
     /// A file could not be read or written.
@@ -38,21 +40,81 @@ pub enum ErrorKind {
 }
 
 /// A failure, with the path of the field that caused it where there is one.
-#[derive(Clone, PartialEq, Eq)]
+///
+/// Its text is complete, so print it as it is. [`source`](error::Error::source) leads to the I/O error
+/// or the closure's own error behind it, and the methods here give the rest as data.
+///
+/// ```
+/// use std::{error::Error, io};
+/// use typetorch::{ErrorKind, prelude::*};
+///
+/// let error = Checkpoint::open("absent.safetensors").unwrap_err();
+/// let cause: &io::Error = error.source().unwrap().downcast_ref().unwrap();
+/// assert_eq!((error.kind(), cause.kind()), (ErrorKind::Io, io::ErrorKind::NotFound));
+/// ```
+#[derive(Clone)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, PartialEq, Eq)]
+/// The text is `context`, then `path`, then `message`.
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
+    context: String,
     path: Option<String>,
     message: String,
+    /// The module that attaches a type here also has the method that reads it.
+    data: Option<Arc<dyn Any + Send + Sync>>,
+    source: Option<Arc<dyn error::Error + Send + Sync>>,
 }
 
 impl Error {
     /// An error that says `message`: what was expected, what was found and what to do.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, path: None, message: message.into() }))
+        let (context, message) = (String::new(), message.into());
+        Self(Box::new(Details { kind, context, path: None, message, data: None, source: None }))
+    }
+
+    pub(crate) fn io(error: io::Error) -> Self {
+        Self::new(ErrorKind::Io, error.to_string()).with_source(error)
+    }
+
+    /// Names the error that caused this one.
+    pub fn with_source(mut self, source: impl Into<Box<dyn error::Error + Send + Sync>>) -> Self {
+        self.0.source = Some(source.into().into());
+        self
+    }
+
+    pub(crate) fn with_data(mut self, data: impl Any + Send + Sync) -> Self {
+        self.0.data = Some(Arc::new(data));
+        self
+    }
+
+    pub(crate) fn data<T: Any>(&self) -> Option<&T> {
+        self.0.data.as_ref()?.downcast_ref()
+    }
+
+    /// Puts `context` before the text, and keeps everything else.
+    pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
+        self.0.context.insert_str(0, &format!("{}: ", printable(&context.to_string())));
+        self
+    }
+
+    /// Changes the text after the path, and keeps everything else.
+    pub(crate) fn reworded(mut self, message: impl FnOnce(&str) -> String) -> Self {
+        self.0.message = message(&self.0.message);
+        self
+    }
+
+    /// The text in its three parts, for another process.
+    pub(crate) fn parts(&self) -> [&str; 3] {
+        [&self.0.context, self.path().unwrap_or_default(), &self.0.message]
+    }
+
+    pub(crate) fn from_parts(kind: ErrorKind, [context, path, message]: [String; 3]) -> Self {
+        let mut error = Self::new(kind, message).at(path);
+        error.0.context = context;
+        error
     }
 
     /// The class of the failure.
@@ -69,6 +131,12 @@ impl Error {
     pub(crate) fn at(mut self, path: impl fmt::Display) -> Self {
         self.0.path = Some(path.to_string()).filter(|path| !path.is_empty());
         self
+    }
+
+    /// For an error about a sub-module that is at `parent`: makes its path one from the root.
+    pub(crate) fn below(self, parent: impl fmt::Display) -> Self {
+        let path = format!("{parent}.{}", self.path().unwrap_or_default());
+        self.at(path.trim_matches('.'))
     }
 
     /// Classifies one of libtorch's messages, and drops its C++ backtrace.
@@ -127,6 +195,7 @@ const STICKY: [&str; 9] = [
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.context)?;
         if let Some(path) = self.path() {
             write!(f, "`{}`: ", printable(path))?;
         }
@@ -141,13 +210,26 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl error::Error for Error {
+    fn source(&self) -> Option<&(dyn error::Error + 'static)> {
+        Some(&**self.0.source.as_ref()?)
+    }
+}
+
+/// Errors are equal if their kinds and their texts are.
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind(), self.parts()) == (other.kind(), other.parts())
+    }
+}
+
+impl Eq for Error {}
 
 impl From<tch::TchError> for Error {
     fn from(error: tch::TchError) -> Self {
         match error {
             tch::TchError::Torch(message) => Self::from_torch(&message),
-            other => Self::new(ErrorKind::Torch, other.to_string()),
+            other => Self::new(ErrorKind::Torch, other.to_string()).with_source(other),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Typed devices and tensors for libtorch, with derives that move, replicate and name a model's
-//! parameters.
+//! parameters. The [manual] has a page for each subject.
+//!
+#![cfg_attr(all(doc, not(doctest)), doc = typetorch_macros::manual_page!("tour"))]
 #![deny(unsafe_code)]
 
 // The derives name this crate, also where it uses them itself.
@@ -8,7 +10,7 @@ extern crate self as typetorch;
 // Each group of modules uses only those above it.
 
 // Vocabulary.
-mod device;
+pub mod device;
 mod dtype;
 mod error;
 mod sealed;
@@ -22,52 +24,50 @@ mod select;
 
 // The leaves.
 mod deferred;
-mod parameter;
 mod tensor;
 
-// Models as trees, the engine that copies their leaves, and the calls built on the two.
-mod moves;
+// Models as trees, and the engine that copies their leaves.
 mod transfer;
-mod tree;
+pub mod tree;
 
-// Measuring, feeding and sharing what is on a device.
-mod resident;
+// The calls on whole models.
+pub mod checkpoint;
+mod derives;
+mod moves;
+pub mod parameters;
+pub mod prefetch;
+pub mod serve;
 
-// A model's tensors by path, and their files.
-mod checkpoint;
-mod inventory;
-mod pattern;
-
-// Working with a model's parameters.
-mod parameters;
-
-// Layers and optimizers.
+// Layers and optimizers, and the way in from plain tch.
+pub mod interop;
 pub mod nn;
 pub mod optim;
-
-// The way in from plain tch.
-pub mod interop;
 
 // Several devices and processes.
 mod parallel;
 
-pub use checkpoint::{Checkpoint, LeftOut};
-pub use device::*;
-pub use dtype::*;
+pub use checkpoint::Checkpoint;
+pub use derives::{Axis, Parameters, Replicate, ToDevice, boxed, container};
+pub use device::{AnyDevice, Backend, Cause, Cpu, CpuN, Cuda, Device, Mps, Replica, StaticDevice};
+pub use dtype::{AnyDType, DType, Elem, Float, Numeric, bf16, f16};
 pub use error::{Error, ErrorKind, Result};
-pub use moves::{Convert, DeviceOf, Devices, DevicesOf, OnDevice, OnDevices, Pairwise};
-pub use moves::{Rejected, ReplaceDevice, Replicate, ToDevice, convert};
-pub use parallel::*;
-pub use parameter::Parameter;
-pub use parameters::*;
-pub use resident::*;
+pub use moves::{
+    Convert, DeviceOf, DevicesOf, Footprint, Rejected, Replicate, ToDevice, WorkingCopy, convert,
+};
+pub use moves::{Devices, OnDevice, OnDevices, ReplaceDevice};
+pub use parallel::{DataParallel, Divisible, Failure, Items, Loss, Scatter, World};
+#[doc(inline)]
+pub use parameters::Parameters;
+pub use prefetch::Batches;
 pub use select::*;
-pub use shape::*;
+pub use serve::Shared;
+pub use shape::{AnyShape, At, Axis, Batch, Const, Dim, Dyn, EndsWith, Last, One, Shape, axis};
+pub use shape::{S1, S2, S3, S4, S5, S6, StaticDim, StaticShape};
 pub use tch;
-pub use tensor::*;
+pub use tensor::{Generator, Parameter, Tensor, manual_seed, no_grad};
 pub use tree::{Leaf, LeafRequest, Mode};
-pub use typetorch_macros::{Axis, Parameters, Replicate, ToDevice, boxed};
 
+pub mod manual;
 pub mod prelude;
 pub mod rules;
 
@@ -78,10 +78,13 @@ pub mod __private {
 
     pub use typenum::B0 as No;
 
-    pub use crate::moves::{Boxable, MapBatch, MapDevice, ReplicateBounded, Rewrite, retag_boxed};
-    pub use crate::tree::field::{AsPlain, probe, probe_leaf, probe_skipped, probe_split};
-    pub use crate::tree::field::{chunk, retag_device, walk_fields, walk_fields_mut};
+    pub use crate::moves::{Boxable, ReplicateBounded, rebuild_boxed};
+    pub use crate::rules::{MapBatch, MapDevice, Rewrite};
+    pub use crate::tree::container::items;
+    pub use crate::tree::field::{chunk, rebuild_device, unchecked, walk_fields, walk_fields_mut};
+    pub use crate::tree::field::{probe, probe_leaf, probe_skipped, probe_split};
+    pub use crate::tree::path::{Label, Merge};
     pub use crate::tree::{
-        Change, Context, Label, Merge, Moves, Names, Path, Retag, Visit, VisitMut, Walk,
+        Context, Moves, Names, Path, Rebuild, Tree, TypeChange, Visit, VisitMut,
     };
 }

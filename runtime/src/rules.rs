@@ -1,15 +1,20 @@
 //! The traits that work out an operation's result type, or refuse it.
 //!
 //! Code that is generic over device, float dtype and axes needs none of them. They are for the
-//! bounds of a new operation that is generic over whole shapes.
+//! bounds of a new operation that is generic over whole shapes, batches or lists of devices.
 
 pub use crate::device::same::SameDevice;
+pub use crate::dtype::Number;
 pub use crate::dtype::promote::{Promote, SameDType};
+pub use crate::moves::{MapBatch, MapDevice, Pairwise, Rewrite};
+pub use crate::parallel::{GatherFrom, ScatterTo};
+pub use crate::shape::Named;
 pub use crate::shape::broadcast::Broadcast;
 pub use crate::shape::length::{Index, Length};
 pub use crate::shape::locate::{AxisAt, Has, InsertAt};
 pub use crate::shape::matmul::{Matmul, Transpose};
 pub use crate::shape::same::{Relabel, SameShape};
+pub use crate::shape::width::{Single, Width};
 pub use crate::tensor::data::{ArrayShape, FromElements, Nested};
 pub use crate::tensor::operand::Operand;
 
@@ -21,6 +26,5 @@ pub mod __private {
         index as check_index, reshape as check_reshape, total as check_total,
     };
     pub use crate::shape::target::{Checked, Target};
-    pub use crate::shape::width::{Single, Width};
     pub use crate::tensor::dispatch::{has_shape, unlisted_dtype, unlisted_shape};
 }

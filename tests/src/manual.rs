@@ -27,5 +27,6 @@ pages! {
     parameters: "docs/parameters.md",
     tensors: "docs/tensors.md",
     tour: "docs/tour.md",
+    trees: "docs/trees.md",
     training: "docs/training.md",
 }

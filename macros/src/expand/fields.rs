@@ -7,7 +7,7 @@ use syn::{Ident, Type};
 
 use super::local;
 use crate::ast::{Field, Item, Variant};
-use crate::generics::Role;
+use crate::attr::{Attrs, Role};
 use crate::usage::{is_parameter, peel};
 
 /// The borrow checker takes time quadratic in a function's length, and treats a closure as a
@@ -81,7 +81,7 @@ fn landmark(ty: &Type) -> Span {
 impl Bound<'_> {
     pub fn treatment(&self) -> Treatment {
         match self.field {
-            field if field.is_skipped() && field.attrs.has("unchecked") => Treatment::Unchecked,
+            field if field.is_skipped() && field.attrs.unchecked => Treatment::Unchecked,
             field if field.is_skipped() => Treatment::Skipped,
             field
                 if self
@@ -99,9 +99,9 @@ impl Bound<'_> {
     pub fn label(&self) -> TokenStream {
         let krate = &self.item.krate;
         let label = self.field.name().map_or_else(|| quote!(FLATTEN), |name| quote!(new(#name)));
-        let marks =
-            ["transient", "split", "copy"].into_iter().filter(|mark| self.field.attrs.has(mark));
-        let marks = marks.map(|mark| quote::format_ident!("{mark}"));
+        let Attrs { transient, split, copy, .. } = self.field.attrs;
+        let marks = [(transient, quote!(transient)), (split, quote!(split)), (copy, quote!(copy))];
+        let marks = marks.into_iter().filter_map(|(given, mark)| given.then_some(mark));
         let merge = self.field.attrs.merge.iter();
         quote!(#krate::__private::Label::#label #(.#marks())* #(.merge(#krate::__private::Merge::#merge))*)
     }
@@ -111,7 +111,7 @@ impl Bound<'_> {
         let (krate, name) = (&self.item.krate, &self.name);
         let probe = match self.treatment() {
             Treatment::Skipped => quote!(probe_skipped),
-            _ if self.field.attrs.has("split") => {
+            _ if self.field.attrs.split => {
                 quote!(probe_split::<#krate::__private::#mode, _>)
             }
             _ => quote!(probe::<#krate::__private::#mode, _>),

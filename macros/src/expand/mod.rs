@@ -1,7 +1,7 @@
 //! Writes the impls. Their bodies only list fields; the runtime crate does the work.
 
 mod fields;
-mod retag;
+mod rebuild;
 mod types;
 mod walk;
 
@@ -10,15 +10,16 @@ use quote::{format_ident, quote};
 use syn::Ident;
 
 use crate::ast::{Body, Item};
+use crate::attr::Role;
 use crate::errors::Errors;
-use crate::generics::{Param, Role};
+use crate::generics::Param;
 use crate::usage::mention;
 
 pub fn to_device(item: &mut Item, errors: &mut Errors) -> TokenStream {
     refuse_changes_in_skipped_fields(item, errors);
     let parts = [
         walk::expand(item, "Moves"),
-        retag::expand(item),
+        rebuild::expand(item),
         types::to_device(item),
         types::rewrite(item),
     ];
@@ -72,8 +73,7 @@ fn requirements(item: &Item, module: TokenStream, cloned: bool) -> TokenStream {
     let generic = |ty| types().any(|param| mention(ty, &param.ident).is_some());
     for field in item.fields().filter(|field| field.is_skipped() && generic(&field.ty)) {
         let ty = &field.ty;
-        predicates
-            .extend((!field.attrs.has("unchecked")).then(|| quote!(#ty: ::core::marker::Sync,)));
+        predicates.extend((!field.attrs.unchecked).then(|| quote!(#ty: ::core::marker::Sync,)));
         predicates.extend(cloned.then(|| quote!(#ty: ::core::clone::Clone,)));
     }
     if matches!(item.body, Body::Leaf) && !item.generics.params.is_empty() {

@@ -5,7 +5,8 @@ use quote::{ToTokens, quote};
 
 use super::{requirements, twin};
 use crate::ast::Item;
-use crate::generics::{Param, Role};
+use crate::attr::Role;
+use crate::generics::Param;
 
 /// An impl of `name` for the item, wherever it can be moved.
 fn movable(item: &Item, name: TokenStream, body: TokenStream) -> TokenStream {
@@ -15,7 +16,7 @@ fn movable(item: &Item, name: TokenStream, body: TokenStream) -> TokenStream {
     let module = if item.generics.is_expressible() {
         quote!(#krate::ToDevice)
     } else {
-        quote!(#krate::__private::Walk<#krate::__private::Moves>)
+        quote!(#krate::__private::Tree<#krate::__private::Moves>)
     };
     let requirements = requirements(item, module, true);
     quote! {

@@ -1,4 +1,4 @@
-//! The impl of `Walk`, which `ToDevice` and `Parameters` each write for their own mode.
+//! The impl of `Tree`, which `ToDevice` and `Parameters` each write for their own mode.
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
@@ -51,21 +51,23 @@ pub fn expand(item: &Item, mode: &str) -> TokenStream {
         }
     };
 
+    let offer = (mode == "Names").then(|| quote!(#visit.submodule(#at, self)?;));
     let declarations = item.generics.declarations();
     let (ty, predicates) = item.generics.instance(|_| None);
-    let requirements = requirements(item, quote!(#private::Walk<#private::#mode>), false);
+    let requirements = requirements(item, quote!(#private::Tree<#private::#mode>), false);
     quote! {
         #[automatically_derived]
-        impl<#declarations> #private::Walk<#private::#mode> for #ty where #predicates #requirements {
+        impl<#declarations> #private::Tree<#private::#mode> for #ty where #predicates #requirements {
             fn walk(&self, #at: &#private::Path<'_>, #visit: &mut #private::Visit<'_>) -> #krate::Result<()> {
                 #walk
             }
 
-            fn walk_mut<'__leaf>(
+            fn walk_mut<'__leaf, '__self: '__leaf>(
                 &'__leaf mut self,
                 #at: &#private::Path<'_>,
-                #visit: &mut #private::VisitMut<'__leaf, '_>,
-            ) -> #krate::Result<()> {
+                #visit: &mut dyn #private::VisitMut<'__leaf, '__self>,
+            ) -> #krate::Result<()> where Self: '__self {
+                #offer
                 #walk_mut
             }
         }

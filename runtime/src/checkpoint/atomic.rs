@@ -9,7 +9,6 @@ use std::sync::mpsc;
 use tempfile::NamedTempFile;
 
 use super::output::{Output, STRETCH};
-use super::{io_error, prefixed};
 use crate::error::{Error, ErrorKind, Result};
 
 const SUFFIX: &str = ".partial";
@@ -29,16 +28,16 @@ pub(super) fn replace(
     let folder =
         target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     let directory = File::open(folder)
-        .map_err(|error| prefixed(format_args!("folder {}", folder.display()), io_error(error)))?;
+        .map_err(|error| Error::io(error).within(format_args!("folder {}", folder.display())))?;
     let name = target.file_name().unwrap_or_default().to_string_lossy();
     let prefix = format!(".{}.", &name[..name.floor_char_boundary(200)]);
     remove_abandoned(folder, &prefix);
 
-    let temporary = create(folder, &prefix, old.as_ref()).map_err(io_error)?;
+    let temporary = create(folder, &prefix, old.as_ref()).map_err(Error::io)?;
     write_through(temporary.as_file(), write)?;
     // Freeing a large file takes a third as long as writing one, and happens at its last close.
     let replaced = old.filter(|old| old.len() > STRETCH as u64).map(|_| File::open(&target));
-    temporary.persist(&target).map_err(|error| io_error(error.error))?;
+    temporary.persist(&target).map_err(|error| Error::io(error.error))?;
     let synced = directory.sync_all();
     if let Some(Ok(replaced)) = replaced {
         // If no thread starts, the file is closed here.
@@ -47,7 +46,7 @@ pub(super) fn replace(
     match synced {
         // Some network file systems have no sync for a folder, and need none.
         Err(error) if error.kind() != io::ErrorKind::InvalidInput => {
-            Err(prefixed("it is written, but its folder could not be synced", io_error(error)))
+            Err(Error::io(error).within("it is written, but its folder could not be synced"))
         }
         _ => Ok(()),
     }
@@ -60,9 +59,9 @@ fn resolve(path: &Path) -> Result<(PathBuf, Option<Metadata>)> {
     for _ in 0..MAX_SYMLINKS {
         match fs::symlink_metadata(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((path, None)),
-            Err(error) => return Err(io_error(error)),
+            Err(error) => return Err(Error::io(error)),
             Ok(old) if old.is_symlink() => {
-                path = path.with_file_name(fs::read_link(&path).map_err(io_error)?)
+                path = path.with_file_name(fs::read_link(&path).map_err(Error::io)?)
             }
             Ok(old) if old.is_dir() => return refuse("it is a folder: name a file in it"),
             Ok(old) if !old.is_file() => return refuse("it is not a regular file"),
@@ -112,11 +111,11 @@ fn write_through(file: &File, write: impl FnOnce(&mut Output<'_>) -> Result<()>)
     let (wake, woken) = mpsc::sync_channel(1);
     std::thread::scope(|scope| {
         let sync = move || woken.iter().try_for_each(|()| file.sync_data());
-        let syncer = std::thread::Builder::new().spawn_scoped(scope, sync).map_err(io_error)?;
+        let syncer = std::thread::Builder::new().spawn_scoped(scope, sync).map_err(Error::io)?;
         let mut out = Output::new(file, wake);
         write(&mut out)?;
         out.finish()?;
         let synced = syncer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        synced.and_then(|()| file.sync_all()).map_err(io_error)
+        synced.and_then(|()| file.sync_all()).map_err(Error::io)
     })
 }

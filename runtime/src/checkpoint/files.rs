@@ -10,9 +10,9 @@ use rustc_hash::FxHashSet;
 use safetensors::tensor::TensorInfo;
 
 use super::header::{self, Header};
+use super::refused;
 use super::shard::{Shard, open_file};
-use super::{io_error, prefixed, refused};
-use crate::error::{Result, printable};
+use crate::error::{Error, Result, printable};
 
 /// How many shards stay open. A process may have as few as 256 files open, so any others are opened
 /// when they are read.
@@ -46,7 +46,7 @@ impl Files {
         if path.is_dir() {
             let path = choose(path)?;
             let name = path.file_name().unwrap_or_default().display();
-            return Self::open(&path).map_err(|error| prefixed(name, error));
+            return Self::open(&path).map_err(|error| error.within(name));
         }
         let mut files = Self::default();
         if ends_with(path, ".json") {
@@ -96,7 +96,7 @@ impl Files {
                 Err(refused(format!("{shard} {verb} `{}`, which the index {rest}", printable(key))))
             };
             let found = self.add_shard(&path.with_file_name(&name));
-            let found = found.map_err(|error| prefixed(&shard, error))?;
+            let found = found.map_err(|error| error.within(&shard))?;
             if let Some(stored) = found.iter().find(|stored| !listed.remove(stored.key.as_str())) {
                 return disagree("holds", &stored.key, "does not put there");
             }
@@ -129,8 +129,8 @@ fn ends_with(path: &Path, suffix: &str) -> bool {
 
 /// The checkpoint in `folder`: the one with the usual name, else the only index or the only file.
 fn choose(folder: &Path) -> Result<PathBuf> {
-    let listing = fs::read_dir(folder).map_err(io_error)?;
-    let names = listing.map(|entry| Ok(PathBuf::from(entry.map_err(io_error)?.file_name())));
+    let listing = fs::read_dir(folder).map_err(Error::io)?;
+    let names = listing.map(|entry| Ok(PathBuf::from(entry.map_err(Error::io)?.file_name())));
     let mut names = names.collect::<Result<Vec<_>>>()?;
     names.retain(|name| !name.to_string_lossy().starts_with('.') && !folder.join(name).is_dir());
     names.retain(|name| !is_superseded(&folder.join(name)));
@@ -184,7 +184,7 @@ fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
         return Err(refused(format!("an index of {len} bytes is too large: the limit is {limit}")));
     }
     let mut text = String::new();
-    file.take(len).read_to_string(&mut text).map_err(io_error)?;
+    file.take(len).read_to_string(&mut text).map_err(Error::io)?;
     if header::is_lfs_pointer(text.as_bytes()) {
         return Err(refused(header::LFS_POINTER));
     }

@@ -1,18 +1,19 @@
 //! The header of a safetensors file.
 //!
-//! The `safetensors` crate's own reader wants the whole file in memory, and its writer cannot
-//! stream or sync, so only its types for an entry are used.
+//! The `safetensors` crate has its entries and checks them. The JSON object around those is read and
+//! written here, since that crate's own drops a repeated key, names no key in an error, and writes
+//! the metadata in an order that differs from run to run.
 
 use std::{collections::BTreeMap, fmt, fs::File, os::unix::fs::FileExt};
 
-use safetensors::tensor::{Dtype, TensorInfo};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use tch::Kind;
 
-use super::{io_error, refused};
-use crate::error::Result;
-use crate::pattern::printable;
+use super::refused;
+use crate::error::printable;
+use crate::error::{Error, Result};
 
 /// The format's own limit on a header, in bytes. An index has the same.
 pub(super) const MAX_LEN: u64 = 100_000_000;
@@ -63,10 +64,10 @@ impl Header {
     pub fn read(file: &File, len: u64) -> Result<(Self, u64)> {
         let mut start = [0; 64];
         let start = &mut start[..len.min(64) as usize];
-        file.read_exact_at(start, 0).map_err(io_error)?;
+        file.read_exact_at(start, 0).map_err(Error::io)?;
         let header_len = declared_len(start, len).map_err(refused)?;
         let mut json = vec![0; header_len as usize];
-        file.read_exact_at(&mut json, WORD as u64).map_err(io_error)?;
+        file.read_exact_at(&mut json, WORD as u64).map_err(Error::io)?;
         let damaged = |error: &dyn fmt::Display| {
             refused(format!("its header is damaged: {}", printable(&error.to_string())))
         };
@@ -80,22 +81,18 @@ impl Header {
 
     /// Checks that the tensors cover exactly `data_len` bytes, each once.
     fn check(&self, data_len: u64) -> Result<(), String> {
-        let mut covered = 0;
-        for (key, TensorInfo { dtype, shape, data_offsets: (start, end) }) in &self.tensors {
-            let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size));
-            let span = end.checked_sub(*start).and_then(|bytes| bytes.checked_mul(8));
-            let fault = if bits.is_none() || bits != span {
-                format!(
-                    "is {dtype} of shape {shape:?}, which does not fit its bytes {start}..{end}"
-                )
-            } else if *start != covered {
-                format!("starts at byte {start}, but the tensor before it ends at {covered}")
-            } else {
-                covered = *end;
-                continue;
-            };
-            return Err(format!("its header is inconsistent: `{}` {fault}", printable(key)));
-        }
+        let covered = Metadata::new(None, self.tensors.clone()).map_err(|error| {
+            // Only the crate's error for a gap or an overlap names the tensor.
+            let wrong_size = self.tensors.iter().find(|(_, info)| {
+                let data_offsets = (0, info.data_offsets.1.wrapping_sub(info.data_offsets.0));
+                Metadata::new(None, vec![(String::new(), TensorInfo { data_offsets, ..info.clone() })]).is_err()
+            });
+            let fault = wrong_size.map_or(error.to_string(), |(key, TensorInfo { dtype, shape, data_offsets })| {
+                format!("`{key}` is {dtype} of shape {shape:?}, which does not fit its bytes {data_offsets:?}")
+            });
+            format!("its header is inconsistent: {}", printable(&fault))
+        });
+        let covered = covered?.data_len();
         let fault = match data_len.cmp(&(covered as u64)) {
             std::cmp::Ordering::Equal => return Ok(()),
             std::cmp::Ordering::Less => "truncated",

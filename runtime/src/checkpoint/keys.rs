@@ -3,17 +3,17 @@
 use std::{borrow::Cow, fmt};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::pattern::{Pattern, trim};
+use crate::tree::pattern::{Pattern, trim};
 
 /// One step from a key towards a path.
-pub(super) enum Rule {
+pub(super) enum KeyRule {
     StripPrefix(String),
     AddPrefix(String),
     Rename(String, String),
     Ignore(Pattern),
 }
 
-impl Rule {
+impl KeyRule {
     pub fn rename(from: &str, to: &str) -> Self {
         Self::Rename(trim(from).into(), trim(to).into())
     }
@@ -45,13 +45,13 @@ fn rename(key: &str, from: &str, to: &str) -> Option<String> {
 }
 
 /// Applies rules to keys, and notes which rules did anything.
-pub(super) struct Translator<'r> {
-    rules: &'r [Rule],
+pub(super) struct KeyMapper<'r> {
+    rules: &'r [KeyRule],
     used: Vec<bool>,
 }
 
-impl<'r> Translator<'r> {
-    pub fn new(rules: &'r [Rule]) -> Self {
+impl<'r> KeyMapper<'r> {
+    pub fn new(rules: &'r [KeyRule]) -> Self {
         Self { rules, used: vec![false; rules.len()] }
     }
 
@@ -71,7 +71,7 @@ impl<'r> Translator<'r> {
         }
         let mut ignored = false;
         for (rule, used) in self.rules.iter().zip(&mut self.used) {
-            if matches!(rule, Rule::Ignore(pattern) if pattern.covers(key) || pattern.covers(&path))
+            if matches!(rule, KeyRule::Ignore(pattern) if pattern.covers(key) || pattern.covers(&path))
             {
                 (ignored, *used) = (true, true);
             }
@@ -91,7 +91,7 @@ impl<'r> Translator<'r> {
 }
 
 /// As the call that made it.
-impl fmt::Display for Rule {
+impl fmt::Display for KeyRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::StripPrefix(prefix) => write!(f, "strip_prefix({prefix:?})"),

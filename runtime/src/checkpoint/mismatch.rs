@@ -5,11 +5,11 @@ use std::fmt::Write;
 
 use rustc_hash::FxHashSet;
 
-use super::keys::Rule;
+use super::keys::KeyRule;
 use super::refused;
 use crate::error::Error;
-use crate::inventory::Entry;
-use crate::pattern::printable;
+use crate::error::printable;
+use crate::tree::Row;
 
 /// Longer prefixes than this many segments are not suggested.
 const DEEPEST_PREFIX: usize = 8;
@@ -24,14 +24,43 @@ pub(super) struct Mismatch {
     pub unfit: Vec<(String, String)>,
 }
 
+impl Error {
+    /// After a load that did not fit: the model's paths that the file lacks.
+    pub fn missing_keys(&self) -> Vec<&str> {
+        self.data()
+            .into_iter()
+            .flat_map(|found: &Mismatch| &found.missing)
+            .map(String::as_str)
+            .collect()
+    }
+
+    /// After such a load: the file's keys that the model lacks.
+    pub fn unexpected_keys(&self) -> Vec<&str> {
+        self.data()
+            .into_iter()
+            .flat_map(|found: &Mismatch| &found.extra)
+            .map(|(key, _)| &**key)
+            .collect()
+    }
+
+    /// After such a load: the paths at which the file has a wrong shape, dtype or value.
+    pub fn mismatched_keys(&self) -> Vec<&str> {
+        self.data()
+            .into_iter()
+            .flat_map(|found: &Mismatch| &found.unfit)
+            .map(|(path, _)| &**path)
+            .collect()
+    }
+}
+
 impl Mismatch {
     pub fn is_empty(&self) -> bool {
         self.missing.is_empty() && self.extra.is_empty() && self.unfit.is_empty()
     }
 
-    pub fn to_error(&self, entries: &[Entry]) -> Error {
-        let transient = entries.iter().filter(|entry| entry.transient);
-        let transient: FxHashSet<_> = transient.map(|entry| &entry.path).collect();
+    pub fn into_error(self, rows: &[Row]) -> Error {
+        let transient = rows.iter().filter(|row| row.transient);
+        let transient: FxHashSet<_> = transient.map(|row| &row.path).collect();
         let missing = self.missing.iter().cloned();
         let extra = self.extra.iter().map(|(key, path)| match key == path {
             _ if transient.contains(path) => format!("{key} (the model's is transient)"),
@@ -53,11 +82,11 @@ impl Mismatch {
             Some((rule, count)) => format!("`Checkpoint::open(path)?.{rule}` would match {count} more"),
             None => "`Checkpoint` can `rename` or `ignore` the file's keys, and `keep` the model's tensors".into(),
         };
-        refused(format!("{message}\n  help: {help}"))
+        refused(format!("{message}\n  help: {help}")).with_data(self)
     }
 
     /// The change of prefix that turns the most extra keys into missing paths, and how many.
-    fn likely_prefix(&self) -> Option<(Rule, usize)> {
+    fn likely_prefix(&self) -> Option<(KeyRule, usize)> {
         let missing: FxHashSet<_> = self.missing.iter().map(String::as_str).collect();
         let extra: FxHashSet<_> = self.extra.iter().map(|(_, path)| path.as_str()).collect();
         let mut votes = BTreeMap::<(&str, &str), usize>::new();
@@ -84,9 +113,9 @@ impl Mismatch {
         }
         let (change, count) = votes.into_iter().rev().max_by_key(|&(_, count)| count)?;
         let rule = match change {
-            (prefix, "") => Rule::StripPrefix(prefix.into()),
-            ("", prefix) => Rule::AddPrefix(prefix.into()),
-            (from, to) => Rule::rename(from, to),
+            (prefix, "") => KeyRule::StripPrefix(prefix.into()),
+            ("", prefix) => KeyRule::AddPrefix(prefix.into()),
+            (from, to) => KeyRule::rename(from, to),
         };
         Some((rule, count))
     }

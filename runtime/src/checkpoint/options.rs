@@ -5,20 +5,21 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashSet;
 
+use super::contents::OpenFiles;
 use super::files::Files;
-use super::keys::Rule;
-use super::offers::FileOffers;
-use super::plan::{Terms, plan};
+use super::keys::KeyRule;
+use super::plan::{LoadOptions, plan};
 use super::{cannot, read, single};
 use crate::deferred::{self, Deferred};
 use crate::device::Device;
 use crate::dtype::DType;
+use crate::error::printable;
 use crate::error::{Error, Result};
-use crate::inventory::{Entry, inventory};
-use crate::pattern::{Pattern, printable, trim};
 use crate::shape::Shape;
 use crate::tensor::Tensor;
-use crate::tree::{self, Growing, Names, NodeMut, Walk};
+use crate::tree::pattern::{Pattern, trim};
+use crate::tree::{self, LazyState, NodeMut, Tree, each_node_mut};
+use crate::tree::{Row, table};
 
 /// An open safetensors checkpoint, for a load with options.
 ///
@@ -40,11 +41,16 @@ use crate::tree::{self, Growing, Names, NodeMut, Walk};
 /// let second = Checkpoint::open(&path)?.strip_prefix("1").ignore("0").build(new)?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// # Errors
+/// A file that cannot be read is an [`Io`](crate::ErrorKind::Io) error. One that is damaged or does not
+/// fit is a [`Checkpoint`](crate::ErrorKind::Checkpoint) error, which lists every difference in its text
+/// and in [`Error::missing_keys`] and the like.
 #[must_use = "nothing is loaded until `load` or `build` is called"]
 pub struct Checkpoint<'a> {
     path: PathBuf,
     files: Files,
-    terms: Terms,
+    options: LoadOptions,
     progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
 }
 
@@ -64,7 +70,7 @@ impl<'a> Checkpoint<'a> {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let files = Files::open(path).map_err(|error| cannot("load", path, error))?;
-        Ok(Self { path: path.into(), files, terms: Terms::default(), progress: None })
+        Ok(Self { path: path.into(), files, options: LoadOptions::default(), progress: None })
     }
 
     /// Each tensor's key and shape, as the file has them.
@@ -79,35 +85,35 @@ impl<'a> Checkpoint<'a> {
         key: &str,
         device: D,
     ) -> Result<Tensor<S, T, D>> {
-        single::tensor(&self.files, &self.terms.rules, key, device)
+        single::tensor(&self.files, &self.options.rules, key, device)
             .map_err(|error| cannot(&format!("read `{}` from", printable(key)), &self.path, error))
     }
 
     /// Removes `prefix` from the keys that start with it.
     pub fn strip_prefix(self, prefix: &str) -> Self {
-        self.with(Rule::StripPrefix(trim(prefix).into()))
+        self.with(KeyRule::StripPrefix(trim(prefix).into()))
     }
 
     /// Puts `prefix` before every key.
     pub fn add_prefix(self, prefix: &str) -> Self {
-        self.with(Rule::AddPrefix(trim(prefix).into()))
+        self.with(KeyRule::AddPrefix(trim(prefix).into()))
     }
 
     /// Replaces the first run of whole segments in each key that reads `from`. A `*` stands for
     /// one segment and carries it over: `rename("h.*.ln_1", "blocks.*.norm")`.
     pub fn rename(self, from: &str, to: &str) -> Self {
-        self.with(Rule::rename(from, to))
+        self.with(KeyRule::rename(from, to))
     }
 
     /// Passes over the file's keys at and below `pattern`, as the file spells them or as renamed.
     /// `*` stands for any part of one segment, and `**` for any number of segments.
     pub fn ignore(self, pattern: &str) -> Self {
-        self.with(Rule::Ignore(Pattern::new(pattern)))
+        self.with(KeyRule::Ignore(Pattern::new(pattern)))
     }
 
     /// Leaves the model's tensors at and below `pattern` as they are, whatever the file has there.
     pub fn keep(mut self, pattern: &str) -> Self {
-        self.terms.kept.push(Pattern::new(pattern));
+        self.options.kept.push(Pattern::new(pattern));
         self
     }
 
@@ -116,20 +122,21 @@ impl<'a> Checkpoint<'a> {
         Self { progress: Some(Box::new(report)), ..self }
     }
 
-    fn with(mut self, rule: Rule) -> Self {
-        self.terms.rules.push(rule);
+    fn with(mut self, rule: KeyRule) -> Self {
+        self.options.rules.push(rule);
         self
     }
 
     /// Loads into `model`, which must have a tensor for each key and a key for each tensor.
-    pub fn load(mut self, model: &mut (impl Walk<Names> + ?Sized)) -> Result<()> {
+    pub fn load(mut self, model: &mut (impl Tree + ?Sized)) -> Result<()> {
         self.load_into(model, None).map(drop)
     }
 
     /// Loads the tensors that both have, and returns what only one has. A wrong shape is still an
     /// error, as is a load of nothing or an option that applies to no key.
-    pub fn load_partial(mut self, model: &mut (impl Walk<Names> + ?Sized)) -> Result<LeftOut> {
-        self.terms.partial = true;
+    #[doc(alias("strict"))]
+    pub fn load_partial(mut self, model: &mut (impl Tree + ?Sized)) -> Result<LeftOut> {
+        self.options.partial = true;
         self.load_into(model, None)
     }
 
@@ -139,12 +146,13 @@ impl<'a> Checkpoint<'a> {
     /// Until `train()` or `eval()` is called on it, the model evaluates under
     /// [`no_grad`](crate::no_grad) and trains otherwise. A layer that the constructor put in
     /// `Mode::Eval` stays there.
-    pub fn build<M: Walk<Names>>(self, construct: impl FnOnce() -> M) -> Result<M> {
+    #[doc(alias("from_pretrained"))]
+    pub fn build<M: Tree>(self, construct: impl FnOnce() -> M) -> Result<M> {
         self.try_build(|| Ok(construct()))
     }
 
     /// As [`build`](Self::build), for a constructor that can fail.
-    pub fn try_build<M: Walk<Names>, E: From<Error>>(
+    pub fn try_build<M: Tree, E: From<Error>>(
         mut self,
         construct: impl FnOnce() -> Result<M, E>,
     ) -> Result<M, E> {
@@ -152,7 +160,7 @@ impl<'a> Checkpoint<'a> {
         let (deferred, model) = deferred::defer(construct);
         let mut model = model?;
         self.load_into(&mut model, Some(&deferred))?;
-        model.walk_mut(&tree::Path::ROOT, &mut |_, node| {
+        each_node_mut(&mut model, |_, node| {
             if let NodeMut::Mode(mode) = node {
                 mode.follow_autograd();
             }
@@ -164,40 +172,40 @@ impl<'a> Checkpoint<'a> {
     /// `deferred` is what the model's constructor has put off, in a build.
     fn load_into(
         &mut self,
-        model: &mut (impl Walk<Names> + ?Sized),
+        model: &mut (impl Tree + ?Sized),
         deferred: Option<&Deferred>,
     ) -> Result<LeftOut> {
         tree::require_writable(model)?;
-        let offers = FileOffers::new(&self.files, &self.terms);
-        let prepared = each_growing(model, |at, value| value.prepare(at, &offers));
-        let applied = offers.into_kept();
+        let contents = OpenFiles::new(&self.files, &self.options);
+        let prepared = each_lazy_state(model, |at, value| value.prepare(at, &contents));
+        let applied = contents.into_kept();
         let loaded = match prepared {
-            Ok(()) => inventory(model).and_then(|entries| {
-                self.fill(&entries, &applied, deferred)
+            Ok(()) => table(model).and_then(|rows| {
+                self.fill(&rows, &applied, deferred)
                     .map_err(|error| cannot("load", &self.path, error))
             }),
             Err(error) => Err(cannot("load", &self.path, error)),
         };
-        each_growing(model, |_, value| {
+        each_lazy_state(model, |_, value| {
             value.finish(loaded.is_ok());
             Ok(())
         })?;
         loaded
     }
 
-    /// Checks the files against the model's `entries`, and then writes those.
+    /// Checks the files against the model's `rows`, and then writes those.
     fn fill(
         &mut self,
-        entries: &[Entry],
+        rows: &[Row],
         applied: &[bool],
         deferred: Option<&Deferred>,
     ) -> Result<LeftOut> {
-        let plan = plan(&self.files, entries, &self.terms, applied)?;
+        let plan = plan(&self.files, rows, &self.options, applied)?;
         let filled: FxHashSet<_> = plan.reads.iter().filter_map(|read| read.fills).collect();
         let write = || {
             // This load may itself be inside the constructor of a build.
-            entries.iter().for_each(|entry| deferred::before_use(&entry.tensor));
-            read::carry_out(&self.files, plan.reads, self.progress.as_deref_mut())
+            rows.iter().for_each(|row| deferred::before_use(&row.tensor));
+            read::write_model(&self.files, plan.reads, self.progress.as_deref_mut())
         };
         match deferred {
             Some(deferred) => deferred.finish(&filled, write)?,
@@ -207,12 +215,12 @@ impl<'a> Checkpoint<'a> {
     }
 }
 
-fn each_growing(
-    model: &mut (impl Walk<Names> + ?Sized),
-    mut visit: impl FnMut(&tree::Path<'_>, &mut dyn Growing) -> Result<()>,
+fn each_lazy_state(
+    model: &mut (impl Tree + ?Sized),
+    mut visit: impl FnMut(&tree::Path<'_>, &mut dyn LazyState) -> Result<()>,
 ) -> Result<()> {
-    model.walk_mut(&tree::Path::ROOT, &mut |at, node| match node {
-        NodeMut::Growing(value) => visit(at, value),
+    each_node_mut(model, |at, node| match node {
+        NodeMut::LazyState(value) => visit(at, value),
         _ => Ok(()),
     })
 }

@@ -2,8 +2,7 @@
 
 use std::{fs::File, io::Write, sync::mpsc::SyncSender};
 
-use super::io_error;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sys::bytes::Bytes;
 
 /// The disk is asked to catch up after this many bytes.
@@ -26,7 +25,7 @@ impl<'f> Output<'f> {
 
     pub fn write_slice(&mut self, bytes: &[u8]) -> Result<()> {
         self.flush()?;
-        self.file.write_all(bytes).map_err(io_error)
+        self.file.write_all(bytes).map_err(Error::io)
     }
 
     pub fn write(&mut self, bytes: Bytes<'_>) -> Result<()> {
@@ -40,7 +39,7 @@ impl<'f> Output<'f> {
         }
         for start in (0..bytes.len()).step_by(STRETCH) {
             let part = bytes.slice(start..bytes.len().min(start + STRETCH));
-            part.write_to(self.file)?.map_err(io_error)?;
+            part.write_to(self.file)?.map_err(Error::io)?;
             self.count(part.len());
         }
         Ok(())
@@ -51,7 +50,7 @@ impl<'f> Output<'f> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.file.write_all(&self.buffer).map_err(io_error)?;
+        self.file.write_all(&self.buffer).map_err(Error::io)?;
         self.count(self.buffer.len());
         self.buffer.clear();
         Ok(())

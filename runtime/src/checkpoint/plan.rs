@@ -4,25 +4,25 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::convert::{self, Conversion};
 use super::files::{Files, Stored};
-use super::keys::{Rule, Translator};
+use super::keys::{KeyMapper, KeyRule};
 use super::mismatch::Mismatch;
 use super::read::{self, Read};
-use super::{LeftOut, Slot, slots};
+use super::{LeftOut, ModelTensor, targets};
 use crate::dtype;
 use crate::error::Result;
-use crate::inventory::Entry;
-use crate::pattern::Pattern;
+use crate::tree::Row;
+use crate::tree::pattern::Pattern;
 
 /// What the user has said about a load.
 #[derive(Default)]
-pub(super) struct Terms {
-    pub rules: Vec<Rule>,
+pub(super) struct LoadOptions {
+    pub rules: Vec<KeyRule>,
     /// The model's tensors that stay as they are.
     pub kept: Vec<Pattern>,
     pub partial: bool,
 }
 
-pub(super) struct Plan<'a> {
+pub(super) struct LoadPlan<'a> {
     pub reads: Vec<Read<'a>>,
     pub left_out: LeftOut,
 }
@@ -30,41 +30,41 @@ pub(super) struct Plan<'a> {
 /// `applied` says which patterns given to `keep` are known to have had an effect.
 pub(super) fn plan<'a>(
     files: &'a Files,
-    entries: &'a [Entry],
-    terms: &Terms,
+    rows: &'a [Row],
+    options: &LoadOptions,
     applied: &[bool],
-) -> Result<Plan<'a>> {
-    let (slots, by_path) = slots(entries)?;
-    let mut kept = kept(&slots, &terms.kept, applied)?;
-    for slot in slots.iter().filter(|slot| slot.follows) {
-        let base = slot.entry.view_of.and_then(|base| by_path.get(entries[base].path.as_str()));
-        kept[slot.first] |= base.is_some_and(|&base| kept[slots[base].first]);
+) -> Result<LoadPlan<'a>> {
+    let (targets, by_path) = targets(rows)?;
+    let mut kept = kept(&targets, &options.kept, applied)?;
+    for target in targets.iter().filter(|target| !target.row.is_saved()) {
+        let base = target.row.view_of.and_then(|base| by_path.get(rows[base].path.as_str()));
+        kept[target.first] |= base.is_some_and(|&base| kept[targets[base].first]);
     }
     let mut mismatch = Mismatch::default();
-    let mut translator = Translator::new(&terms.rules);
-    let offers = offers(files, &by_path, &mut translator, &mut mismatch);
-    mismatch.extra.retain(|(_, path)| !terms.kept.iter().any(|pattern| pattern.covers(path)));
+    let mut mapper = KeyMapper::new(&options.rules);
+    let contents = contents(files, &by_path, &mut mapper, &mut mismatch);
+    mismatch.extra.retain(|(_, path)| !options.kept.iter().any(|pattern| pattern.covers(path)));
 
-    // Everything here is indexed by the first slot of a tie.
-    let (mut reads, mut offered) = (vec![None::<Read<'a>>; slots.len()], kept.clone());
-    for (slot, offer) in slots.iter().zip(offers) {
-        let Some(stored) = offer.filter(|_| !kept[slot.first]) else { continue };
-        offered[slot.first] = true;
-        slot.facts.expect_writable().map_err(|error| error.at(&slot.entry.path))?;
-        let fault = match (fit(slot, stored, files)?, reads[slot.first]) {
+    // Everything here is indexed by the first tensor of a tie.
+    let (mut reads, mut present) = (vec![None::<Read<'a>>; targets.len()], kept.clone());
+    for (target, content) in targets.iter().zip(contents) {
+        let Some(stored) = content.filter(|_| !kept[target.first]) else { continue };
+        present[target.first] = true;
+        target.meta.expect_writable().map_err(|error| error.at(&target.row.path))?;
+        let fault = match (fit(target, stored, files)?, reads[target.first]) {
             (Err(fault), _) => fault,
             (Ok(read), Some(first)) if !read::same_values(files, &first, &read)? => {
                 contradicts(&first)
             }
             (Ok(read), _) => {
-                reads[slot.first].get_or_insert(read);
+                reads[target.first].get_or_insert(read);
                 continue;
             }
         };
-        mismatch.unfit.push((slot.entry.path.clone(), fault));
+        mismatch.unfit.push((target.row.path.clone(), fault));
     }
-    let missing = slots.iter().filter(|slot| !slot.follows && !offered[slot.first]);
-    mismatch.missing = missing.map(|slot| slot.entry.path.clone()).collect();
+    let missing = targets.iter().filter(|target| target.row.is_saved() && !present[target.first]);
+    mismatch.missing = missing.map(|target| target.row.path.clone()).collect();
     let reads: Vec<_> = reads.into_iter().flatten().collect();
     let close: Vec<_> = reads.iter().copied().filter(|read| read.may_overlap).collect();
     for (read, other) in read::contradictions(files, &close)? {
@@ -72,50 +72,51 @@ pub(super) fn plan<'a>(
             true => "it is a view that repeats its elements, and the file's do not repeat".into(),
             false => contradicts(&close[other]),
         };
-        mismatch.unfit.push((close[read].entry.path.clone(), fault));
+        mismatch.unfit.push((close[read].row.path.clone(), fault));
     }
 
-    let allowed = terms.partial && mismatch.unfit.is_empty() && !reads.is_empty();
+    let allowed = options.partial && mismatch.unfit.is_empty() && !reads.is_empty();
     if !(allowed || mismatch.is_empty()) {
-        return Err(mismatch.to_error(entries));
+        return Err(mismatch.into_error(rows));
     }
     // A strict load that fits has shown that a rule without effect was not needed.
-    if terms.partial {
-        translator.check_all_used()?;
+    if options.partial {
+        mapper.check_all_used()?;
     }
     let unused = mismatch.extra.into_iter().map(|(key, _)| key).collect();
-    Ok(Plan { reads, left_out: LeftOut { missing: mismatch.missing, unused } })
+    Ok(LoadPlan { reads, left_out: LeftOut { missing: mismatch.missing, unused } })
 }
 
 fn contradicts(other: &Read<'_>) -> String {
-    format!("it is tied to `{}`, but the file gives them different values", other.entry.path)
+    format!("it is tied to `{}`, but the file gives them different values", other.row.path)
 }
 
-/// For the first slot of each tie, whether a pattern covers any of its paths.
-fn kept(slots: &[Slot<'_>], patterns: &[Pattern], applied: &[bool]) -> Result<Vec<bool>> {
-    let mut kept = vec![false; slots.len()];
+/// For the first tensor of each tie, whether a pattern covers any of its paths.
+fn kept(targets: &[ModelTensor<'_>], patterns: &[Pattern], applied: &[bool]) -> Result<Vec<bool>> {
+    let mut kept = vec![false; targets.len()];
     for (pattern, applied) in patterns.iter().zip(applied) {
-        let mut covered = slots.iter().filter(|slot| pattern.covers(&slot.entry.path)).peekable();
+        let mut covered =
+            targets.iter().filter(|target| pattern.covers(&target.row.path)).peekable();
         if !applied && covered.peek().is_none() {
-            let paths = slots.iter().map(|slot| slot.entry.path.as_str());
+            let paths = targets.iter().map(|target| target.row.path.as_str());
             return Err(pattern.unmatched("tensor of the model", paths));
         }
-        covered.for_each(|slot| kept[slot.first] = true);
+        covered.for_each(|target| kept[target.first] = true);
     }
     Ok(kept)
 }
 
-/// The file's tensor for each slot. Notes the keys that have no slot, or that compete for one.
-fn offers<'a>(
+/// The file's tensor for each tensor. Notes the keys that have no tensor, or that compete for one.
+fn contents<'a>(
     files: &'a Files,
     by_path: &FxHashMap<&str, usize>,
-    translator: &mut Translator<'_>,
+    mapper: &mut KeyMapper<'_>,
     mismatch: &mut Mismatch,
 ) -> Vec<Option<&'a Stored>> {
-    let mut offers = vec![None::<&Stored>; by_path.len()];
+    let mut contents = vec![None::<&Stored>; by_path.len()];
     for stored in &files.tensors {
-        let Some(path) = translator.path(&stored.key) else { continue };
-        match by_path.get(&*path).map(|&slot| offers[slot].replace(stored)) {
+        let Some(path) = mapper.path(&stored.key) else { continue };
+        match by_path.get(&*path).map(|&target| contents[target].replace(stored)) {
             None => mismatch.extra.push((stored.key.clone(), path.into())),
             Some(None) => {}
             Some(Some(rival)) => {
@@ -130,26 +131,26 @@ fn offers<'a>(
     let mut aliased = FxHashSet::default();
     for stored in &files.tensors {
         for alias in aliases.get(stored.key.as_str()).into_iter().flatten() {
-            let slot = translator.path(alias).and_then(|path| by_path.get(&*path));
-            if let Some(offer @ None) = slot.map(|&slot| &mut offers[slot]) {
-                *offer = Some(stored);
+            let target = mapper.path(alias).and_then(|path| by_path.get(&*path));
+            if let Some(content @ None) = target.map(|&target| &mut contents[target]) {
+                *content = Some(stored);
                 aliased.insert(&stored.key);
             }
         }
     }
     mismatch.extra.retain(|(key, _)| !aliased.contains(key));
     mismatch.extra.sort_unstable();
-    offers
+    contents
 }
 
-/// The read of `stored` into `slot`, or why there can be none.
+/// The read of `stored` into `target`, or why there can be none.
 pub(super) fn fit<'a>(
-    slot: &Slot<'a>,
+    target: &ModelTensor<'a>,
     stored: &'a Stored,
     files: &Files,
 ) -> Result<Result<Read<'a>, String>> {
-    let (facts, to) = (&slot.facts, slot.kind);
-    let (sizes, shape) = (facts.sizes(), &stored.info.shape);
+    let (meta, to) = (&target.meta, target.kind);
+    let (sizes, shape) = (meta.sizes(), &stored.info.shape);
     let conversion = Conversion::between(stored.info.dtype, to, sizes.is_empty());
     let mut faults = Vec::new();
     // Early versions of PyTorch stored a scalar as a vector, and it still loads those.
@@ -167,9 +168,9 @@ pub(super) fn fit<'a>(
     let Some(conversion) = conversion.filter(|_| faults.is_empty()) else {
         return Ok(Err(faults.join("; ")));
     };
-    let whole =
-        facts.dense && facts.elements * to.elt_size_in_bytes() as i64 == facts.storage_bytes;
-    let (fills, may_overlap) = (whole.then_some(facts.storage), slot.shared || !facts.dense);
-    let read = Read { entry: slot.entry, stored, conversion, to, fills, may_overlap };
+    let whole = meta.dense && meta.elements * to.elt_size_in_bytes() as i64 == meta.storage_bytes;
+    let (fills, may_overlap) =
+        (whole.then_some(meta.storage), target.row.shares_storage || !meta.dense);
+    let read = Read { row: target.row, stored, conversion, to, fills, may_overlap };
     Ok(read.fault(files)?.map_or(Ok(read), Err))
 }

@@ -9,9 +9,9 @@ use super::files::{Files, Stored};
 use super::refused;
 use crate::dtype;
 use crate::error::{Error, Result};
-use crate::inventory::Entry;
 use crate::sys::inspect::{Id, inspect};
 use crate::transfer::{self, Overwrite, Source};
+use crate::tree::Row;
 
 /// How many elements a check holds in memory at a time.
 const PIECE: usize = 1 << 20;
@@ -22,7 +22,7 @@ const BATCH: usize = 32 << 20;
 /// A file's tensor, and the model's tensor that it fits.
 #[derive(Clone, Copy)]
 pub(super) struct Read<'a> {
-    pub entry: &'a Entry,
+    pub row: &'a Row,
     pub stored: &'a Stored,
     pub conversion: Conversion,
     pub to: Kind,
@@ -129,7 +129,7 @@ impl Read<'_> {
             Data::File(file, offset, kind) => (Source::File { file, offset: *offset }, *kind),
             Data::Memory(values) => (Source::Memory(inspect(values)?.bytes()?), self.to),
         };
-        Ok(Overwrite { tensor: &self.entry.tensor, source, kind })
+        Ok(Overwrite { tensor: &self.row.tensor, source, kind })
     }
 }
 
@@ -159,7 +159,7 @@ pub(super) fn contradictions(files: &Files, reads: &[Read<'_>]) -> Result<Vec<(u
 }
 
 /// Writes the model. `progress` gets the bytes done and the total.
-pub(super) fn carry_out(
+pub(super) fn write_model(
     files: &Files,
     mut reads: Vec<Read<'_>>,
     mut progress: Option<&mut (dyn FnMut(u64, u64) + '_)>,
@@ -188,7 +188,7 @@ pub(super) fn carry_out(
         Ok(())
     };
     write().map_err(|error: Error| {
-        Error::new(error.kind(), format!("{error}; the model is now partly loaded"))
+        error.reworded(|text| format!("{text}; the model is now partly loaded"))
     })
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::SystemTime;
 
-use super::{io_error, refused};
+use super::refused;
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) struct Shard {
@@ -41,7 +41,7 @@ impl Shard {
         data_start: u64,
         file: Option<File>,
     ) -> Result<Self> {
-        let path = std::path::absolute(path).map_err(io_error)?;
+        let path = std::path::absolute(path).map_err(Error::io)?;
         Ok(Self {
             file: file.map(Arc::new),
             reopened: Mutex::default(),
@@ -70,7 +70,7 @@ impl Shard {
     /// Checks that the file has not been written in place since its header was read.
     pub fn check_unchanged(&self) -> Result<()> {
         let now = self.file.as_ref().map_or_else(|| fs::metadata(&self.path), |f| f.metadata());
-        self.compare(now.map_err(io_error)?)
+        self.compare(now.map_err(Error::io)?)
     }
 
     fn compare(&self, now: Metadata) -> Result<()> {
@@ -86,10 +86,10 @@ impl Shard {
 
 pub(super) fn open_file(path: &Path) -> Result<(File, Metadata)> {
     // Opening a named pipe would wait for a writer.
-    if !fs::metadata(path).map_err(io_error)?.is_file() {
+    if !fs::metadata(path).map_err(Error::io)?.is_file() {
         return Err(refused("it is not a regular file"));
     }
-    let file = File::open(path).map_err(io_error)?;
-    let metadata = file.metadata().map_err(io_error)?;
+    let file = File::open(path).map_err(Error::io)?;
+    let metadata = file.metadata().map_err(Error::io)?;
     Ok((file, metadata))
 }

@@ -1,31 +1,30 @@
 //! Reads one tensor, for which there is no model.
 
 use super::files::Files;
-use super::keys::{Rule, Translator};
+use super::keys::{KeyMapper, KeyRule};
 use super::plan::fit;
-use super::{convert, read, refused, slots};
+use super::{convert, read, refused, targets};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Result, printable};
-use crate::inventory::inventory;
 use crate::shape::Shape;
 use crate::shape::length::saturate;
 use crate::tensor::Tensor;
 use crate::tree::Names;
+use crate::tree::table;
 
 pub(super) fn tensor<S: Shape, T: DType, D: Device>(
     files: &Files,
-    rules: &[Rule],
+    rules: &[KeyRule],
     key: &str,
     device: D,
 ) -> Result<Tensor<S, T, D>> {
     let find = |key: &str| files.tensors.iter().find(|stored| stored.key == key);
     // A tie's other names are in the metadata.
     let stored = find(key).or_else(|| find(files.metadata.get(key)?));
-    let mut translator = Translator::new(rules);
+    let mut mapper = KeyMapper::new(rules);
     let mut others = files.tensors.iter().filter(|other| other.key != key);
-    if let Some(other) = others.find(|other| translator.path(&other.key).is_some_and(|p| p == key))
-    {
+    if let Some(other) = others.find(|other| mapper.path(&other.key).is_some_and(|p| p == key)) {
         return Err(refused(format!(
             "the options give that name to the file's `{}`, but `tensor` takes the file's own keys: \
              call it before them",
@@ -41,8 +40,8 @@ pub(super) fn tensor<S: Shape, T: DType, D: Device>(
         let kind = T::KIND.or(convert::natural(stored.info.dtype)).unwrap_or(default);
         tch::Tensor::f_empty(sizes, (kind, device))
     })?;
-    let entries = inventory::<Names>(&tensor)?;
-    let read = fit(&slots(&entries)?.0[0], stored, files)?.map_err(refused)?;
-    read::carry_out(files, vec![read], None)?;
+    let rows = table::<Names>(&tensor)?;
+    let read = fit(&targets(&rows)?.0[0], stored, files)?.map_err(refused)?;
+    read::write_model(files, vec![read], None)?;
     Ok(tensor)
 }

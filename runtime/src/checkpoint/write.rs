@@ -6,23 +6,23 @@ use safetensors::tensor::TensorInfo;
 
 use super::header::{FORMAT, Header, METADATA, dtype_of};
 use super::output::Output;
-use super::{Slot, atomic, cannot, room, slots};
+use super::{ModelTensor, atomic, cannot, room, targets};
 use crate::deferred;
 use crate::device::Cpu;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::inventory::Entry;
 use crate::moves::ToDevice;
 use crate::sys::inspect::inspect;
+use crate::tree::Row;
 
 /// The most bytes that are copied at a time, of tensors that are on a GPU or not in row-major order.
 const PIECE: usize = 16 << 20;
 
-pub(crate) fn save(entries: &[Entry], path: &Path) -> Result<()> {
-    room::require(working_memory(entries)?).map_err(|error| cannot("save", path, error))?;
-    entries.iter().for_each(|entry| deferred::before_use(&entry.tensor));
-    let (slots, _) = slots(entries)?;
-    let (header, tensors) = lay_out(&slots)?;
+pub(crate) fn save(rows: &[Row], path: &Path) -> Result<()> {
+    room::require(working_memory(rows)?).map_err(|error| cannot("save", path, error))?;
+    rows.iter().for_each(|row| deferred::before_use(&row.tensor));
+    let (targets, _) = targets(rows)?;
+    let (header, tensors) = lay_out(&targets)?;
     let saved = atomic::replace(path, |out| {
         out.write_slice(&header.to_bytes()?)?;
         let mut elements = Elements { out, waiting: Vec::new(), waiting_bytes: 0 };
@@ -33,14 +33,14 @@ pub(crate) fn save(entries: &[Entry], path: &Path) -> Result<()> {
 }
 
 /// An upper bound on what a save allocates in ways that cannot fail gracefully.
-fn working_memory(entries: &[Entry]) -> Result<usize> {
+fn working_memory(rows: &[Row]) -> Result<usize> {
     // The write buffer, and the stacks of the threads that sync and close files.
     let mut bytes = 6 << 20;
     let mut copies = false;
-    for entry in entries {
-        // Its slot, and its part of the header.
-        bytes += 1024 + 16 * entry.path.len();
-        copies |= !(entry.device.is_cpu() && entry.facts()?.contiguous);
+    for row in rows {
+        // Its tensor, and its part of the header.
+        bytes += 1024 + 16 * row.path.len();
+        copies |= !(row.device.is_cpu() && row.meta()?.contiguous);
     }
     // A copy may be the first work for libtorch's threads, each of which then gets a stack.
     let stacks = if copies { tch::get_num_threads().max(1) as usize * (8 << 20) } else { 0 };
@@ -48,18 +48,18 @@ fn working_memory(entries: &[Entry]) -> Result<usize> {
 }
 
 /// The header, and the tensors in its order.
-fn lay_out<'m>(slots: &[Slot<'m>]) -> Result<(Header, Vec<&'m tch::Tensor>)> {
+fn lay_out<'m>(targets: &[ModelTensor<'m>]) -> Result<(Header, Vec<&'m tch::Tensor>)> {
     let mut header = Header::default();
     header.metadata.insert(FORMAT.0.into(), FORMAT.1.into());
     // A tie's data is under its first path, and its other paths are keys of the metadata. One of
     // those keys is taken, so a tie with that path has its data there.
-    let displaced = slots.iter().position(|slot| slot.entry.path == FORMAT.0);
-    let holder = |slot: &Slot<'_>| {
-        displaced.filter(|&other| slots[other].first == slot.first).unwrap_or(slot.first)
+    let displaced = targets.iter().position(|target| target.row.path == FORMAT.0);
+    let holder = |target: &ModelTensor<'_>| {
+        displaced.filter(|&other| targets[other].first == target.first).unwrap_or(target.first)
     };
-    let mut stored = Vec::with_capacity(slots.len());
-    for (index, slot) in slots.iter().enumerate().filter(|(_, slot)| !slot.follows) {
-        let (path, kind) = (&slot.entry.path, slot.kind);
+    let mut stored = Vec::with_capacity(targets.len());
+    for (index, target) in targets.iter().enumerate().filter(|(_, target)| target.row.is_saved()) {
+        let (path, kind) = (&target.row.path, target.kind);
         let Some(dtype) = dtype_of(kind) else {
             let message = format!("safetensors has no dtype {}", dtype::name(kind));
             return Err(Error::new(ErrorKind::DType, message).at(path));
@@ -68,22 +68,22 @@ fn lay_out<'m>(slots: &[Slot<'m>]) -> Result<(Header, Vec<&'m tch::Tensor>)> {
             let message = "safetensors reserves this key: rename the field";
             return Err(Error::new(ErrorKind::Invalid, message).at(path));
         }
-        if holder(slot) == index {
-            stored.push((slot, dtype, kind.elt_size_in_bytes()));
+        if holder(target) == index {
+            stored.push((target, dtype, kind.elt_size_in_bytes()));
         } else {
-            header.metadata.insert(path.clone(), slots[holder(slot)].entry.path.clone());
+            header.metadata.insert(path.clone(), targets[holder(target)].row.path.clone());
         }
     }
     // The widest come first, so that every tensor is aligned.
     stored.sort_by_key(|&(_, _, width)| Reverse(width));
     let mut end = 0;
-    for &(Slot { entry, facts, .. }, dtype, width) in &stored {
-        let shape = facts.sizes().iter().map(|&size| size as usize).collect();
-        let data_offsets = (end, end + facts.elements as usize * width);
-        header.tensors.push((entry.path.clone(), TensorInfo { dtype, shape, data_offsets }));
+    for &(ModelTensor { row, meta, .. }, dtype, width) in &stored {
+        let shape = meta.sizes().iter().map(|&size| size as usize).collect();
+        let data_offsets = (end, end + meta.elements as usize * width);
+        header.tensors.push((row.path.clone(), TensorInfo { dtype, shape, data_offsets }));
         end = data_offsets.1;
     }
-    Ok((header, stored.into_iter().map(|(slot, ..)| &slot.entry.tensor).collect()))
+    Ok((header, stored.into_iter().map(|(target, ..)| &*target.row.tensor).collect()))
 }
 
 /// Writes tensors' elements in row-major order. Small tensors leave a GPU together.
@@ -95,16 +95,16 @@ struct Elements<'w, 'f> {
 
 impl Elements<'_, '_> {
     fn add(&mut self, tensor: &tch::Tensor) -> Result<()> {
-        let facts = inspect(tensor)?;
-        let bytes = facts.elements as usize * facts.kind()?.elt_size_in_bytes();
+        let meta = inspect(tensor)?;
+        let bytes = meta.elements as usize * meta.kind()?.elt_size_in_bytes();
         if self.waiting_bytes + bytes > PIECE {
             self.flush()?;
         }
-        if self.waiting.is_empty() && facts.contiguous && facts.device()?.is_cpu() {
-            return self.out.write(facts.bytes()?);
+        if self.waiting.is_empty() && meta.contiguous && meta.device()?.is_cpu() {
+            return self.out.write(meta.bytes()?);
         }
         let tensor = tensor.f_detach()?;
-        match facts.sizes() {
+        match meta.sizes() {
             _ if bytes <= PIECE => {
                 self.waiting.push(tensor);
                 self.waiting_bytes += bytes;

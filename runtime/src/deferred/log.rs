@@ -91,15 +91,15 @@ impl Log {
         tensor: &tch::Tensor,
         number: Number,
     ) -> Option<tch::Tensor> {
-        let facts = inspect(tensor).ok()?;
-        let &Unfilled { step, depth, .. } = self.unfilled.get(&facts.storage)?;
+        let meta = inspect(tensor).ok()?;
+        let &Unfilled { step, depth, .. } = self.unfilled.get(&meta.storage)?;
         let operand = self.steps[step].result.shallow_clone();
-        let (all, kind) = (inspect(&operand).ok()?, facts.kind().ok()?);
-        let whole = facts.contiguous && (facts.elements, kind) == (all.elements, all.kind().ok()?);
+        let (all, kind) = (inspect(&operand).ok()?, meta.kind().ok()?);
+        let whole = meta.contiguous && (meta.elements, kind) == (all.elements, all.kind().ok()?);
         if !whole || tensor.requires_grad() {
             return None;
         }
-        self.add(Recipe::Compute(operator, operand, number), depth + 1, facts.sizes(), kind).ok()
+        self.add(Recipe::Compute(operator, operand, number), depth + 1, meta.sizes(), kind).ok()
     }
 
     fn add(
@@ -113,9 +113,9 @@ impl Log {
             self.arenas.push(Arena::default());
         }
         let tensor = self.arenas[depth].allocate(sizes, kind)?;
-        let facts = inspect(&tensor)?;
-        let result = facts.flat()?;
-        self.unfilled.insert(facts.storage, Unfilled { step: self.steps.len(), depth });
+        let meta = inspect(&tensor)?;
+        let result = meta.flat()?;
+        self.unfilled.insert(meta.storage, Unfilled { step: self.steps.len(), depth });
         self.steps.push(Step { result, recipe });
         Ok(tensor)
     }

@@ -117,11 +117,11 @@ pub(crate) fn before_operation(tensor: &tch::Tensor) {
 
 #[cold]
 fn fill(tensor: &tch::Tensor, also_own: bool) {
-    let Ok(facts) = inspect(tensor) else { return };
+    let Ok(meta) = inspect(tensor) else { return };
     let (own, logs) = (suspend(), lock(&LOGS).clone());
     let is_own = |log| own.0.as_ref().is_some_and(|own| Arc::ptr_eq(own, log));
     for log in logs.iter().filter(|log| also_own || !is_own(log)) {
-        lock(log).run_if_any_of(&[facts.storage]);
+        lock(log).run_if_any_of(&[meta.storage]);
     }
 }
 

@@ -26,6 +26,17 @@ pub enum AnyDevice {
     Mps,
 }
 
+impl Error {
+    /// The two devices that disagree. Where one was expected, that comes first.
+    pub fn devices(&self) -> Option<[AnyDevice; 2]> {
+        self.data().copied()
+    }
+
+    pub(crate) fn between(first: AnyDevice, second: AnyDevice, message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Device, message).with_data([first, second])
+    }
+}
+
 impl AnyDevice {
     /// The highest device index. libtorch keeps an index in a signed byte, and wraps larger ones.
     pub const MAX_INDEX: usize = i8::MAX as usize;

@@ -3,12 +3,25 @@
 use std::{fmt, hash::Hash};
 
 use super::AnyDevice;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::sealed::Sealed;
 
 /// Where a tensor lives: [`Cpu`](type@Cpu), [`CpuN`], [`Cuda`], [`Mps`] or [`AnyDevice`].
 ///
 /// A device is both a type and a value: `Tensor<S, T, Cuda<0>>` is made by `Tensor::zeros(Cuda::<0>)`.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// fn zeros<D: Device>(device: D) -> Tensor<S1<3>, f32, D> {
+///     Tensor::zeros(device)
+/// }
+/// assert_eq!(zeros(CpuN::<1>).device().to_any(), AnyDevice::Cpu(1));
+/// ```
+///
+/// # Errors
+/// Naming a device never fails. A move to one that is missing is an
+/// [`Unavailable`](crate::ErrorKind::Unavailable) error that gives the cause, and a constructor panics with it.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a device",
     note = "the devices are `Cpu`, `CpuN<N>`, `Cuda<N>`, `Mps` and `AnyDevice`; \
@@ -102,7 +115,7 @@ macro_rules! static_devices {
                 if device == $value {
                     return Ok(Self);
                 }
-                Err(Error::new(ErrorKind::Device, format!("expected {}, found {device}", $value)))
+                Err(Error::between($value.to_any(), device, format!("expected {}, found {device}", $value)))
             }
         }
 

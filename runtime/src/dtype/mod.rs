@@ -50,6 +50,15 @@ pub trait Elem: DType + tch::kind::Element {}
 pub trait Numeric: DType<Number = Self> {}
 
 /// A floating-point dtype, or [`AnyDType`]. A model's `T: Float` parameter is what a cast replaces.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// fn halve<T: Float>(x: &Tensor<S1<2>, T, Cpu>) -> Tensor<S1<2>, T, Cpu> {
+///     x * 0.5
+/// }
+/// assert_eq!(halve(&Tensor::<_, f64, _>::ones(Cpu)).to_array(), [0.5; 2]);
+/// ```
 #[diagnostic::on_unimplemented(
     message = "a floating-point dtype is needed here, but the dtype is `{Self}`",
     note = "the floats are f16, bf16, f32 and f64; convert a tensor with `.cast::<f32>()`"

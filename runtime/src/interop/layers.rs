@@ -4,11 +4,11 @@ use tch::nn;
 
 use crate::error::Result;
 use crate::moves::{Replicate, Rewrite, ToDevice, unchanged};
-use crate::tree::{Context, Moves, Path, Retag, Visit, VisitMut, Walk};
+use crate::tree::{Context, Moves, Path, Rebuild, Tree, Visit, VisitMut};
 use crate::{Device, Float};
 
 /// A layer of tch's whose tensors are public.
-pub trait Layer: Walk<Moves> + Sized {
+pub trait Layer: Tree<Moves> + Sized {
     /// Replaces this layer's public fields with what a move makes of those of `source`.
     fn take_fields(&mut self, source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<()>;
 }
@@ -16,14 +16,15 @@ pub trait Layer: Walk<Moves> + Sized {
 macro_rules! layers {
     ($([$($generics:tt)*] $layer:ty { $($field:tt: $name:literal),* } $(and $($plain:ident),*)?;)*) => {$(
         #[allow(unused_variables)]
-        impl<M, $($generics)*> Walk<M> for $layer {
+        impl<M, $($generics)*> Tree<M> for $layer {
             fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-                $(Walk::<M>::walk(&self.$field, &at.key($name), visit)?;)*
+                $(Tree::<M>::walk(&self.$field, &at.key($name), visit)?;)*
                 Ok(())
             }
 
-            fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
-                $(Walk::<M>::walk_mut(&mut self.$field, &at.key($name), visit)?;)*
+            fn walk_mut<'a, 's: 'a>(&'a mut self, at: &Path<'_>, visit: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
+                visit.submodule(at, self)?;
+                $(Tree::<M>::walk_mut(&mut self.$field, &at.key($name), visit)?;)*
                 Ok(())
             }
         }
@@ -31,7 +32,7 @@ macro_rules! layers {
         #[allow(unused_variables)]
         impl<$($generics)*> Layer for $layer {
             fn take_fields(&mut self, source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<()> {
-                $(self.$field = Retag::retag(&source.$field, &at.key($name), cx)?;)*
+                $(self.$field = Rebuild::rebuild(&source.$field, &at.key($name), cx)?;)*
                 $($(self.$plain.clone_from(&source.$plain);)*)?
                 Ok(())
             }
@@ -57,8 +58,8 @@ layers! {
 /// The types that have no private field, each with a value to fill in.
 macro_rules! open {
     ($($layer:ty = $blank:expr;)*) => {$(
-        impl Retag<Self> for $layer {
-            fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+        impl Rebuild<Self> for $layer {
+            fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
                 let mut layer = $blank;
                 layer.take_fields(source, at, cx)?;
                 Ok(layer)

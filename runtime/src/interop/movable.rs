@@ -8,7 +8,7 @@ use tch::nn::{self, Module, ModuleT, VarStore};
 use super::layers::Layer;
 use crate::error::Result;
 use crate::moves::{Replicate, Rewrite, ToDevice, unchanged};
-use crate::tree::{Context, Path, Retag, Visit, VisitMut, Walk};
+use crate::tree::{Context, Path, Rebuild, Tree, Visit, VisitMut};
 use crate::{Device, Float};
 
 /// Makes a layer with the right configuration and the smallest tensors, and draws no random number.
@@ -54,18 +54,25 @@ impl<L: fmt::Debug> fmt::Debug for Movable<L> {
     }
 }
 
-impl<M, L: Walk<M>> Walk<M> for Movable<L> {
+impl<M, L: Tree<M>> Tree<M> for Movable<L> {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
         self.layer.walk(at, visit)
     }
 
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's,
+    {
         self.layer.walk_mut(at, visit)
     }
 }
 
-impl<L: Layer> Retag<Self> for Movable<L> {
-    fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+impl<L: Layer> Rebuild<Self> for Movable<L> {
+    fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
         let mut layer = (source.blank)(VarStore::new(tch::Device::Cpu).root());
         layer.take_fields(source, at, cx)?;
         Ok(Self { layer, blank: Arc::clone(&source.blank) })

@@ -4,7 +4,7 @@ use tch::nn;
 
 use crate::error::Result;
 use crate::tree::field::{Foreign, Refused};
-use crate::tree::{Context, Path, Retag};
+use crate::tree::{Context, Path, Rebuild};
 
 #[diagnostic::on_unimplemented(
     message = "tch keeps the configuration of `{Layer}` private, so a move cannot rebuild it",
@@ -15,12 +15,12 @@ pub trait PublicConfiguration<Layer> {}
 
 macro_rules! private_configuration {
     ($([$($generics:tt)*] $layer:ty;)*) => {$(
-        // With the bound on the layer itself, rustc would print `Retag`'s message.
-        impl<Source, $($generics)*> Retag<Source> for $layer
+        // With the bound on the layer itself, rustc would print `Rebuild`'s message.
+        impl<Source, $($generics)*> Rebuild<Source> for $layer
         where
             (): PublicConfiguration<Source>,
         {
-            fn retag(_: &Source, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
+            fn rebuild(_: &Source, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
                 unreachable!("no type has the bound")
             }
         }

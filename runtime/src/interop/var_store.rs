@@ -5,27 +5,31 @@ use std::collections::BTreeMap;
 use tch::nn::VarStore;
 
 use crate::error::{Error, ErrorKind, Result, printable};
-use crate::inventory::inventory;
 use crate::sys::inspect::inspect;
 use crate::transfer::overflowing;
+use crate::tree::table;
 use crate::{Device, Parameters, ToDevice, dtype, no_grad, tree};
 
 /// PyTorch's batch norm counts its batches under this name, and tch's does not count them.
 const BATCH_COUNT: &str = "num_batches_tracked";
 
 /// One of a model's tensors, with each path that leads to it.
-struct Entry {
+struct NamedTensor {
     paths: Vec<String>,
     tensor: tch::Tensor,
     parameter: bool,
 }
 
 /// The tensors that a checkpoint of `model` would hold.
-fn entries<M: Parameters + ?Sized>(model: &M) -> Result<Vec<Entry>> {
+fn entries<M: Parameters + ?Sized>(model: &M) -> Result<Vec<NamedTensor>> {
     let mut entries = BTreeMap::new();
-    for (index, leaf) in inventory(model)?.into_iter().enumerate() {
-        if !leaf.transient && leaf.view_of.is_none() {
-            let first = Entry { paths: Vec::new(), tensor: leaf.tensor, parameter: leaf.parameter };
+    for (index, leaf) in table(model)?.into_iter().enumerate() {
+        if leaf.is_saved() {
+            let first = NamedTensor {
+                paths: Vec::new(),
+                tensor: leaf.tensor.shallow_clone(),
+                parameter: leaf.parameter,
+            };
             entries.entry(leaf.tie.unwrap_or(index)).or_insert(first).paths.push(leaf.path);
         }
     }
@@ -39,7 +43,7 @@ type Pair = (tch::Tensor, Vec<(String, tch::Tensor)>);
 fn pair<M: Parameters + ?Sized>(model: &M, store: &VarStore) -> Result<Vec<Pair>> {
     let mut unused: BTreeMap<_, _> = store.variables().into_iter().collect();
     let (mut pairs, mut problems) = (Vec::new(), Vec::new());
-    for Entry { paths, tensor, .. } in entries(model)? {
+    for NamedTensor { paths, tensor, .. } in entries(model)? {
         let variables: Vec<_> = paths.iter().filter_map(|path| unused.remove_entry(path)).collect();
         if variables.is_empty() && paths[0].rsplit('.').next() != Some(BATCH_COUNT) {
             problems.push(format!("`{}` is not in the store", paths[0]));
@@ -141,7 +145,7 @@ pub fn to_var_store<M: Parameters + ?Sized>(model: &M, device: impl Device) -> R
     let detached = entries.iter().map(|entry| entry.tensor.f_detach());
     let copies = detached.collect::<Result<Vec<_>, _>>()?.to_device(device)?;
     let store = VarStore::new(device.to_any().into());
-    for (Entry { paths, tensor, parameter }, copy) in entries.into_iter().zip(copies) {
+    for (NamedTensor { paths, tensor, parameter }, copy) in entries.into_iter().zip(copies) {
         let parameter = parameter && dtype::is_float(copy.f_kind()?);
         for (index, path) in paths.iter().enumerate() {
             let mut segments = path.split('.');

@@ -1,14 +1,15 @@
 //! Moves to a type that the caller names, which is all that a struct with bounds can do.
 
+use super::query;
 use super::replace::{ReplaceDevice, replace_device};
-use super::{query, transfer};
 use crate::device::{AnyDevice, Device};
 use crate::error::Result;
-use crate::tree::{Moves, Request, Retag, Walk};
+use crate::transfer::{Request, transfer};
+use crate::tree::{Moves, Rebuild, Tree};
 
 /// [`ToDevice::convert`](crate::ToDevice::convert) as a function. It also takes a container of
 /// values that have only [`Convert`].
-pub fn convert<Source, Target: Retag<Source>>(source: &Source) -> Result<Target> {
+pub fn convert<Source, Target: Rebuild<Source>>(source: &Source) -> Result<Target> {
     transfer(source, Request { infer: true, ..Request::STAY })
 }
 
@@ -21,9 +22,9 @@ pub fn convert<Source, Target: Retag<Source>>(source: &Source) -> Result<Target>
     message = "`{Self}` does not implement `ToDevice`",
     note = "add `#[derive(ToDevice)]`; `Replicate` needs it as `Copy` needs `Clone`"
 )]
-pub trait Convert: Walk<Moves> + Sized {
+pub trait Convert: Tree<Moves> + Sized {
     /// See [`ToDevice::convert`](crate::ToDevice::convert).
-    fn convert<Target: Retag<Self>>(&self) -> Result<Target> {
+    fn convert<Target: Rebuild<Self>>(&self) -> Result<Target> {
         convert(self)
     }
 

@@ -1,19 +1,17 @@
 //! What moves make of the types of leaves, containers and plain data.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::hash::{BuildHasher, Hash};
 use std::marker::PhantomData;
 use std::sync::{Mutex, OnceLock, RwLock};
 
-use super::{MapDevice, MapShape, Replicate, Rewrite, ToDevice, transfer};
+use super::{MapDevice, MapShape, Replicate, Rewrite, ToDevice};
 use crate::device::Device;
 use crate::dtype::{DType, Float};
 use crate::error::Result;
-use crate::parameter::Parameter;
 use crate::shape::Shape;
-use crate::tensor::Tensor;
-use crate::tree::{self, Key, Mode, Request};
+use crate::tensor::{Parameter, Tensor};
+use crate::transfer::{Request, transfer};
+use crate::tree::{self, Mode};
 
 macro_rules! leaves {
     ($($leaf:ident)*) => {$(
@@ -69,42 +67,24 @@ unchanged! {
 }
 
 type Slice<T> = Box<[T]>;
-type Array<T, const N: usize> = [T; N];
-type Hashed<T, K, H> = HashMap<K, T, H>;
-type Sorted<T, K> = BTreeMap<K, T>;
 
-/// Containers, each named with the type of its items first.
-macro_rules! containers {
-    ($([$($generics:tt)*] $name:ident<_ $(, $rest:ident)*>;)*) => {$(
-        impl<A: ToDevice, $($generics)*> ToDevice for $name<A $(, $rest)*> {
-            type On<D: Device> = $name<A::On<D> $(, $rest)*>;
-            type As<T: Float> = $name<A::As<T> $(, $rest)*>;
+/// Wrappers of one value, and boxed slices. Collections are in `collections`.
+macro_rules! wrappers {
+    ($($name:ident)*) => {$(
+        impl<A: ToDevice> ToDevice for $name<A> {
+            type On<D: Device> = $name<A::On<D>>;
+            type As<T: Float> = $name<A::As<T>>;
             type DeviceList<Rest> = A::DeviceList<Rest>;
         }
 
-        impl<A: Replicate, $($generics)*> Replicate for $name<A $(, $rest)*> {}
+        impl<A: Replicate> Replicate for $name<A> {}
 
-        impl<R, A: Rewrite<R, B>, B, $($generics)*> Rewrite<R, $name<B $(, $rest)*>> for $name<A $(, $rest)*> {
-            type Out = $name<A::Out $(, $rest)*>;
+        impl<R, A: Rewrite<R, B>, B> Rewrite<R, $name<B>> for $name<A> {
+            type Out = $name<A::Out>;
         }
     )*};
 }
-
-containers! {
-    [] Option<_>;
-    [] Box<_>;
-    [] Vec<_>;
-    [] VecDeque<_>;
-    [] Slice<_>;
-    [const N: usize] Array<_, N>;
-    [K: Key + Eq + Hash, H: BuildHasher + Clone] Hashed<_, K, H>;
-    [K: Key + Ord] Sorted<_, K>;
-    [] RefCell<_>;
-    [] Mutex<_>;
-    [] RwLock<_>;
-    [] OnceCell<_>;
-    [] OnceLock<_>;
-}
+wrappers!(Option Box Slice RefCell Mutex RwLock OnceCell OnceLock);
 
 macro_rules! device_list {
     ($rest:ty;) => { $rest };

@@ -3,13 +3,21 @@
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
-use super::transfer;
 use crate::error::Error;
-use crate::tree::{Request, Retag};
+use crate::transfer::{Request, transfer};
+use crate::tree::Rebuild;
 
 /// A failure that hands back the value, unchanged.
 ///
 /// `?` turns it into an [`Error`] or an `anyhow::Error`, and drops the value with that.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// let x = Tensor::<S1<3>, f32, _>::ones(Cpu);
+/// let x = x.into_device(Cuda::<100>).unwrap_err().into_value();
+/// assert_eq!(x.sum().item(), 3.0);
+/// ```
 pub struct Rejected<T> {
     // A tensor is not `Sync`, and `anyhow` wants errors that are.
     value: Box<Mutex<T>>,
@@ -21,7 +29,7 @@ impl<T> Rejected<T> {
         Self { value: Box::new(Mutex::new(value)), error }
     }
 
-    pub(super) fn attempt<Out: Retag<T>>(value: T, request: Request<'_>) -> Result<Out, Self> {
+    pub(super) fn attempt<Out: Rebuild<T>>(value: T, request: Request<'_>) -> Result<Out, Self> {
         transfer(&value, request).map_err(|error| Self::new(value, error))
     }
 
@@ -54,4 +62,8 @@ impl<T> fmt::Debug for Rejected<T> {
     }
 }
 
-impl<T> std::error::Error for Rejected<T> {}
+impl<T> std::error::Error for Rejected<T> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}

@@ -4,11 +4,11 @@ use std::marker::PhantomData;
 
 use typenum::{B0, B1, Const, Eq, IsEqual, ToUInt, U};
 
-use super::transfer;
 use crate::device::{AnyDevice, CpuN, Cuda, Device, Mps, StaticDevice};
 use crate::error::Result;
 use crate::shape::{Dim, Shape};
-use crate::tree::{Copying, Request, Retag, Route};
+use crate::transfer::{Copying, Request, Route, transfer};
+use crate::tree::Rebuild;
 
 /// The type that `Rule` makes of this one. A gather also looks at `Other`, the next shard's type.
 pub trait Rewrite<Rule, Other = Self> {
@@ -42,10 +42,10 @@ pub trait MapShape<S, Other> {
 /// call [`replace_device`](crate::ToDevice::replace_device).
 pub trait ReplaceDevice<A, B>: Sized {
     /// The type afterwards. If `A` is [`AnyDevice`], each device in it is too.
-    type Out: Retag<Self>;
+    type Out: Rebuild<Self>;
 }
 
-impl<A, B, M: Rewrite<Replace<A, B>, Out: Retag<M>>> ReplaceDevice<A, B> for M {
+impl<A, B, M: Rewrite<Replace<A, B>, Out: Rebuild<M>>> ReplaceDevice<A, B> for M {
     type Out = <M as Rewrite<Replace<A, B>>>::Out;
 }
 

@@ -1,9 +1,10 @@
 //! Copies of a value on several devices.
 
-use super::{Staging, ToDevice};
+use super::ToDevice;
 use crate::device::Device;
 use crate::error::Result;
-use crate::tree::{Copying, Moves, Path, Request, Walk};
+use crate::transfer::{Copying, Request, Transfer};
+use crate::tree::Path;
 
 /// A value that can be copied to several devices at once. Derive it beside [`ToDevice`].
 ///
@@ -19,6 +20,9 @@ use crate::tree::{Copying, Moves, Path, Request, Walk};
 /// let (a, b): (Scale<Cpu>, Scale<CpuN<3>>) = (a, b).to_devices((Cpu, CpuN::<3>))?;
 /// # Ok::<(), typetorch::Error>(())
 /// ```
+///
+/// # Errors
+/// As for [`ToDevice`]: if any copy fails, there are none.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not implement `Replicate`",
     note = "add `#[derive(Replicate)]` beside its `ToDevice`"
@@ -94,12 +98,10 @@ fn copies<M: ToDevice, D: Device>(
     value: &M,
     devices: &(impl AsRef<[D]> + ?Sized),
 ) -> Result<Vec<M::On<D>>> {
-    let mut staging = Staging::default();
-    let retag = |&device| staging.retag(value, &Path::ROOT, Request::to(device, Copying::Always));
-    let mut copies = devices.as_ref().iter().map(retag).collect::<Result<Vec<M::On<D>>>>()?;
-    staging.settle(
-        &mut copies.iter_mut().map(|copy| copy as &mut dyn Walk<Moves>).collect::<Vec<_>>(),
-    )?;
+    let batch = Transfer::default();
+    let rebuild = |&device| batch.rebuild(value, Request::to(device, Copying::Always));
+    let mut copies = devices.as_ref().iter().map(rebuild).collect::<Result<Vec<M::On<D>>>>()?;
+    batch.finish(copies.iter_mut().map(|copy| copy as _))?;
     Ok(copies)
 }
 
@@ -110,10 +112,10 @@ macro_rules! tuple {
             type Copies<M: ToDevice> = ($(M::On<$device>,)*);
 
             fn copies<M: ToDevice>(self, value: &M) -> Result<Self::Copies<M>> {
-                let mut staging = Staging::default();
+                let batch = Transfer::default();
                 let mut copies: Self::Copies<M> =
-                    ($(staging.retag(value, &Path::ROOT, Request::to(self.$index, Copying::Always))?,)*);
-                staging.settle(&mut [$(&mut copies.$index),*])?;
+                    ($(batch.rebuild(value, Request::to(self.$index, Copying::Always))?,)*);
+                batch.finish([$(&mut copies.$index as _),*])?;
                 Ok(copies)
             }
         }
@@ -123,11 +125,11 @@ macro_rules! tuple {
             type Out = ($($value::On<$device>,)*);
 
             fn pairwise(self, values: &($($value,)*)) -> Result<Self::Out> {
-                let mut staging = Staging::default();
+                let batch = Transfer::default();
                 let mut moved: Self::Out = ($(
-                    staging.retag(&values.$index, &Path::ROOT.index($index), Request::to(self.$index, Copying::Always))?,
+                    batch.rebuild_at(&values.$index, Request::to(self.$index, Copying::Always), &Path::ROOT.index($index), None)?,
                 )*);
-                staging.settle(&mut [&mut moved])?;
+                batch.finish([&mut moved as _])?;
                 Ok(moved)
             }
         }

@@ -1,11 +1,13 @@
 //! The `ToDevice` trait.
 
 use super::replace::{ReplaceDevice, replace_device};
-use super::{Rejected, convert, query, transfer};
+use super::{Rejected, WorkingCopy, convert, map, query};
 use crate::device::{AnyDevice, Device};
 use crate::dtype::Float;
 use crate::error::Result;
-use crate::tree::{Copying, Moves, Request, Retag, Walk};
+use crate::tensor::Tensor;
+use crate::transfer::{Copying, Request, transfer};
+use crate::tree::{Moves, Rebuild, Tree};
 
 /// A value that moves between devices, and changes its type to say so. Derive it.
 ///
@@ -28,24 +30,29 @@ use crate::tree::{Copying, Moves, Request, Retag, Walk};
 /// assert_eq!(small.device()?, Some(AnyDevice::Cpu(1)));
 /// # Ok::<(), typetorch::Error>(())
 /// ```
+///
+/// # Errors
+/// A device that is missing or full, a tie that would be split, a cast that would overflow, and a call
+/// that would change nothing. The error has the field's [`path`](crate::Error::path).
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not implement `ToDevice`",
     label = "this cannot be moved between devices",
     note = "add `#[derive(ToDevice)]`; `Replicate` needs it as `Copy` needs `Clone`",
     note = "if it has that derive, move the bounds on its type parameters from the struct to the `impl`"
 )]
-pub trait ToDevice: Walk<Moves> + Sized {
+pub trait ToDevice: Tree<Moves> + Rebuild<Self> {
     /// This type on the device `D`.
-    type On<D: Device>: ToDevice + Retag<Self>;
+    type On<D: Device>: ToDevice + Rebuild<Self>;
 
     /// This type with floats of the dtype `T`.
-    type As<T: Float>: ToDevice + Retag<Self>;
+    type As<T: Float>: ToDevice + Rebuild<Self>;
 
     /// The type's device parameters as nested pairs that end in `Rest`.
     #[doc(hidden)]
     type DeviceList<Rest>;
 
     /// An independent copy on `device`, even if the value is there already.
+    #[doc(alias("to", "cuda", "set_device"))]
     fn to_device<D: Device>(&self, device: D) -> Result<Self::On<D>> {
         transfer(self, Request::to(device, Copying::Always))
     }
@@ -69,6 +76,7 @@ pub trait ToDevice: Walk<Moves> + Sized {
     }
 
     /// An independent copy whose generic and dynamic floats are `T`. Integers stay as they are.
+    #[doc(alias("half", "bfloat16", "set_kind"))]
     fn to_dtype<T: Float>(&self) -> Result<Self::As<T>> {
         transfer(self, Request { dtype: T::KIND, ..Request::STAY })
     }
@@ -77,8 +85,39 @@ pub trait ToDevice: Walk<Moves> + Sized {
     ///
     /// Dynamic leaves follow their struct's device and dtype parameters, where those all change
     /// to the same thing.
-    fn convert<Target: Retag<Self>>(&self) -> Result<Target> {
+    fn convert<Target: Rebuild<Self>>(&self) -> Result<Target> {
         convert(self)
+    }
+
+    /// A [working copy](WorkingCopy) with floats of the dtype `T`, for mixed precision: gradients flow
+    /// back to this value, whose weights keep their own precision.
+    #[doc(alias("autocast", "amp"))]
+    fn cast<T: Float>(&self) -> Result<WorkingCopy<'_, Self::As<T>>> {
+        WorkingCopy::of(self, Request { dtype: T::KIND, ..Request::STAY })
+    }
+
+    /// A [working copy](WorkingCopy) on `device`: gradients flow back to this value.
+    fn value_on<D: Device>(&self, device: D) -> Result<WorkingCopy<'_, Self::On<D>>> {
+        WorkingCopy::of(self, Request::to(device, Copying::IfNeeded))
+    }
+
+    /// A new, independent value in which each parameter and buffer is what `map` makes of it.
+    ///
+    /// `map` gets a tie once, under its first path, and autograd records nothing. Stored views follow
+    /// their weights, and transient tensors are copied. A result that its field's type does not allow
+    /// is an error.
+    ///
+    /// ```
+    /// use typetorch::{nn::Linear, prelude::*};
+    ///
+    /// let layer = Linear::<2, 3, Cpu>::new(Cpu);
+    /// let zeros = layer.map_tensors(|_path, tensor| tensor.zeros_like())?;
+    /// assert_eq!(zeros.weight.abs().sum().item(), 0.0);
+    /// # Ok::<(), typetorch::Error>(())
+    /// ```
+    #[doc(alias("tree_map", "fmap"))]
+    fn map_tensors(&self, mut map: impl FnMut(&str, &Tensor) -> Tensor) -> Result<Self> {
+        map::map_tensors(self, &mut map)
     }
 
     /// Forgets the devices in the type. No tensor is copied.

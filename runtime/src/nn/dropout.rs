@@ -3,6 +3,14 @@
 use crate::{Device, Float, Mode, Parameters, Replicate, Shape, Tensor, ToDevice};
 
 /// In training, zeroes elements at random and scales up the rest. In evaluation it does nothing.
+///
+/// ```
+/// use typetorch::{nn::Dropout, prelude::*};
+///
+/// let mut dropout = Dropout::new(0.5);
+/// dropout.eval();
+/// assert_eq!(dropout.forward(&Tensor::<S1<4>, f32, _>::ones(Cpu)).sum().item(), 4.0);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, ToDevice, Replicate, Parameters)]
 pub struct Dropout {
     /// The probability that an element is zeroed.

@@ -9,6 +9,16 @@ pub type Embedding<const N: usize, const W: usize, D = AnyDevice, T = f32> =
     EmbeddingOf<Const<N>, Const<W>, D, T>;
 
 /// An [`Embedding`] whose rows are the axis `N` and whose vectors are the axis `W`.
+///
+/// ```
+/// use typetorch::{nn::Embedding, prelude::*};
+///
+/// let table = Embedding::<100, 8, Cpu>::new(Cpu);
+/// assert_eq!(table.forward(&Tensor::from_array([3_i64, 1], Cpu)).shape(), [2, 8]);
+/// ```
+///
+/// # Panics
+/// `forward` panics on an index that is out of range.
 #[derive(Debug, ToDevice, Replicate, Parameters)]
 pub struct EmbeddingOf<N: Dim, W: Dim, D: Device = AnyDevice, T: Float = f32> {
     /// One row for each index.

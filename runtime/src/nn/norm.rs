@@ -11,6 +11,13 @@ const EPS: f64 = 1e-5;
 pub type LayerNorm<const W: usize, D = AnyDevice, T = f32> = LayerNormOf<Const<W>, D, T>;
 
 /// A [`LayerNorm`] over the axis `W`.
+///
+/// ```
+/// use typetorch::{nn::LayerNorm, prelude::*};
+///
+/// let norm = LayerNorm::<2, Cpu>::new(Cpu);
+/// assert!(norm.forward(&Tensor::from_array([1.0, 3.0], Cpu)).sum().item().abs() < 1e-6);
+/// ```
 #[derive(Debug, ToDevice, Replicate, Parameters)]
 pub struct LayerNormOf<W: Dim, D: Device = AnyDevice, T: Float = f32> {
     /// The scale, which starts as ones.
@@ -51,6 +58,14 @@ impl<W: Dim, D: Device, T: Float> LayerNormOf<W, D, T> {
 pub type BatchNorm2d<const C: usize, D = AnyDevice, T = f32> = BatchNorm2dOf<Const<C>, D, T>;
 
 /// A [`BatchNorm2d`] whose channels are the axis `C`.
+///
+/// ```
+/// use typetorch::{nn::BatchNorm2d, prelude::*};
+///
+/// let norm = BatchNorm2d::<3, Cpu>::new(Cpu);
+/// let _ = norm.forward(&Tensor::<S4<8, 3, 4, 4>, f32, _>::randn(Cpu));
+/// assert_eq!(norm.num_batches_tracked.item(), 1);
+/// ```
 #[derive(Debug, ToDevice, Replicate, Parameters)]
 pub struct BatchNorm2dOf<C: Dim, D: Device = AnyDevice, T: Float = f32> {
     /// The scale, which starts as ones.

@@ -5,24 +5,34 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::pairing::duplicate_path;
-use super::state::{Duty, Form, Settings, Slot, State};
+use super::state::{OptimizerState, ParamSlot, Settings, StateLayout, Treatment};
 use super::{Adam, AdamW, Sgd};
 use crate::Parameters;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pattern::Pattern;
-use crate::sys::fused::{Method, Rule};
-use crate::sys::inspect::inspect;
-use crate::tree::{Role, each_tensor};
+use crate::sys::fused::{Hyperparameters, Method};
+use crate::tree::pattern::Pattern;
+use crate::tree::{Node, Path, Role, table};
 
 /// The settings of an optimizer of the type `O`. They have PyTorch's meanings and defaults.
+///
+/// ```
+/// use typetorch::{Cpu, nn::Linear, optim::{AdamW, Group}};
+///
+/// let model = Linear::<4, 2, Cpu>::new(Cpu);
+/// let no_decay = Group::new("bias").weight_decay(0.0);
+/// let optimizer = AdamW::builder(3e-4).betas(0.9, 0.95).group(no_decay).build(&model)?;
+/// # Ok::<(), typetorch::Error>(())
+/// ```
+///
+/// # Errors
+/// [`build`](Self::build) refuses a setting that is out of range, and a pattern that matches nothing.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder<O> {
-    rule: Rule,
+    rule: Hyperparameters,
     groups: Vec<Group>,
     excluded: Vec<String>,
-    wrap: fn(State) -> O,
+    wrap: fn(OptimizerState) -> O,
 }
 
 /// Other settings for the parameters whose paths match a pattern.
@@ -31,6 +41,7 @@ pub struct Builder<O> {
 /// matches by any of its paths.
 #[derive(Clone, Debug)]
 #[must_use]
+#[doc(alias("param_groups"))]
 pub struct Group {
     pattern: String,
     lr_scale: Option<f64>,
@@ -95,8 +106,8 @@ macro_rules! adam_settings {
 adam_settings!(Adam AdamW);
 
 impl<O> Builder<O> {
-    pub(super) fn new(method: Method, lr: f64, wrap: fn(State) -> O) -> Self {
-        let rule = Rule {
+    pub(super) fn new(method: Method, lr: f64, wrap: fn(OptimizerState) -> O) -> Self {
+        let rule = Hyperparameters {
             lr,
             weight_decay: if method == Method::AdamW { 0.01 } else { 0.0 },
             beta1: 0.9,
@@ -135,31 +146,45 @@ impl<O> Builder<O> {
     pub fn build<M: Parameters + ?Sized>(&self, model: &M) -> Result<O> {
         self.check()?;
         let (mut slots, positions) = list_slots(model)?;
-        let mut rules = vec![Rule { lr: 1.0, ..self.rule }];
+        let mut rules = vec![Hyperparameters { lr: 1.0, ..self.rule }];
         for group in &self.groups {
             for slot in matching(&group.pattern, &slots)? {
-                let Duty::Train(old) = slots[slot].duty else { continue };
+                let Treatment::Train(old) = slots[slot].treatment else { continue };
                 let lr = group.lr_scale.unwrap_or(rules[old].lr);
                 let weight_decay = group.weight_decay.unwrap_or(rules[old].weight_decay);
-                let rule = Rule { lr, weight_decay, ..self.rule };
+                let rule = Hyperparameters { lr, weight_decay, ..self.rule };
                 let known = rules.iter().position(|known| *known == rule);
-                slots[slot].duty = Duty::Train(known.unwrap_or(rules.len()));
+                slots[slot].treatment = Treatment::Train(known.unwrap_or(rules.len()));
                 rules.extend(known.is_none().then_some(rule));
             }
         }
         for pattern in &self.excluded {
             for slot in matching(pattern, &slots)? {
-                (slots[slot].duty, slots[slot].is_parameter) = (Duty::Excluded, false);
+                (slots[slot].treatment, slots[slot].is_parameter) = (Treatment::Excluded, false);
             }
         }
-        let settings = Arc::new(Settings { rules, positions, json: self.to_json() });
-        Ok((self.wrap)(State { lr: self.rule.lr.into(), slots, settings, undo: None }))
+        let mut for_part = false;
+        model.walk(&Path::ROOT, &mut |_, node| {
+            for_part |= matches!(node, Node::Unselected);
+            Ok(())
+        })?;
+        let settings = Arc::new(Settings { rules, positions, json: self.to_json(), for_part });
+        Ok((self.wrap)(OptimizerState { lr: self.rule.lr.into(), slots, settings, undo: None }))
     }
 
     /// Every setting but the learning rate, which may change and is stored by itself.
     fn to_json(&self) -> String {
-        let Rule { method, weight_decay, beta1, beta2, eps, momentum, dampening, nesterov, .. } =
-            self.rule;
+        let Hyperparameters {
+            method,
+            weight_decay,
+            beta1,
+            beta2,
+            eps,
+            momentum,
+            dampening,
+            nesterov,
+            ..
+        } = self.rule;
         let group = |Group { pattern, lr_scale, weight_decay }: &Group| json!({ "lr_scale": lr_scale, "pattern": pattern, "weight_decay": weight_decay });
         let mut settings = match method {
             Method::Sgd => {
@@ -177,8 +202,17 @@ impl<O> Builder<O> {
     }
 
     fn check(&self) -> Result<()> {
-        let Rule { lr, weight_decay, beta1, beta2, eps, momentum, dampening, nesterov, .. } =
-            self.rule;
+        let Hyperparameters {
+            lr,
+            weight_decay,
+            beta1,
+            beta2,
+            eps,
+            momentum,
+            dampening,
+            nesterov,
+            ..
+        } = self.rule;
         expect_non_negative("learning rate", lr)?;
         expect_non_negative("weight decay", weight_decay)?;
         expect_non_negative("`eps`", eps)?;
@@ -213,25 +247,32 @@ pub(super) fn expect_non_negative(setting: &str, value: f64) -> Result<()> {
 }
 
 /// A slot without state for each leaf that is not typed as a plain tensor, and each one's position.
-fn list_slots<M: Parameters + ?Sized>(model: &M) -> Result<(Vec<Slot>, FxHashMap<String, usize>)> {
-    let (mut slots, mut positions, mut owners) =
-        (Vec::new(), FxHashMap::default(), FxHashMap::default());
-    each_tensor(model, |at, leaf| {
-        if leaf.spec.role == Role::Tensor {
-            return Ok(());
+fn list_slots<M: Parameters + ?Sized>(
+    model: &M,
+) -> Result<(Vec<ParamSlot>, FxHashMap<String, usize>)> {
+    let (rows, mut slots, mut positions) = (table(model)?, Vec::new(), FxHashMap::default());
+    // The slot of each tensor, by its first row.
+    let mut owners = vec![None; rows.len()];
+    for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.declared.role != Role::Tensor)
+    {
+        if positions.insert(row.path.clone(), slots.len()).is_some() {
+            return Err(row.repeated_path());
         }
-        let (path, position, facts) = (at.to_string(), slots.len(), inspect(leaf.tch)?);
-        if positions.insert(path.clone(), position).is_some() {
-            return Err(duplicate_path());
-        }
-        let owner = *owners.entry(facts.id).or_insert(position);
-        let duty =
-            if owner == position || !facts.defined() { Duty::Train(0) } else { Duty::Tied(owner) };
-        facts.note().inspect(|note| note.set_independent());
-        let is_parameter = duty == Duty::Train(0) && leaf.is_parameter()?;
-        slots.push(Slot { path, duty, is_parameter, form: Form::of(leaf)?, history: None });
-        Ok(())
-    })?;
+        let (meta, owner) =
+            (row.meta()?, *owners[row.tie.unwrap_or(index)].get_or_insert(slots.len()));
+        let treatment =
+            if owner == slots.len() { Treatment::Train(0) } else { Treatment::Tied(owner) };
+        meta.note().inspect(|note| note.set_independent());
+        let (is_parameter, layout) =
+            (row.parameter && owner == slots.len(), StateLayout::of(&meta, row.device));
+        slots.push(ParamSlot {
+            path: row.path.clone(),
+            treatment,
+            is_parameter,
+            layout,
+            state: None,
+        });
+    }
     if slots.is_empty() {
         return Err(invalid(
             "the model has no parameter to train: a weight's type must be `Parameter`",
@@ -241,11 +282,11 @@ fn list_slots<M: Parameters + ?Sized>(model: &M) -> Result<(Vec<Slot>, FxHashMap
 }
 
 /// The positions of the slots that own a path that `pattern` matches. There is at least one.
-fn matching(pattern: &str, slots: &[Slot]) -> Result<Vec<usize>> {
+fn matching(pattern: &str, slots: &[ParamSlot]) -> Result<Vec<usize>> {
     let pattern = Pattern::new(pattern);
     let matched = slots.iter().enumerate().filter(|(_, slot)| pattern.covers(&slot.path));
-    let owners =
-        matched.map(|(own, slot)| if let Duty::Tied(owner) = slot.duty { owner } else { own });
+    let owners = matched
+        .map(|(own, slot)| if let Treatment::Tied(owner) = slot.treatment { owner } else { own });
     let owners: Vec<_> = owners.collect();
     if owners.is_empty() {
         return Err(pattern.unmatched("parameter", slots.iter().map(|slot| &*slot.path)));

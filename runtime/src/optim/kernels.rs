@@ -13,22 +13,22 @@ use super::widened::{self, Scratch};
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::autograd::mark_written;
-use crate::sys::fused::{Batch, Checked, Rule, StepNumber};
-use crate::sys::inspect::{Facts, inspect};
+use crate::sys::fused::{Checked, Hyperparameters, StepNumber, TensorLists};
+use crate::sys::inspect::{TensorMeta, inspect};
 
 /// A parameter, its gradient and its state.
-pub(super) type Operands<'a> = SmallVec<[(&'a tch::Tensor, Facts<'a>); 5]>;
+pub(super) type Operands<'a> = SmallVec<[(&'a tch::Tensor, TensorMeta<'a>); 5]>;
 
 /// The same, each as a vector of its elements in one order.
 pub(super) type Vectors = SmallVec<[tch::Tensor; 5]>;
 
 /// Parameters of one dtype on one device that take the same step.
-struct Group<'a> {
-    rule: Rule,
+struct KernelCall<'a> {
+    rule: Hyperparameters,
     step: StepNumber,
     place: (Kind, AnyDevice),
     /// Those that the kernel takes as they are.
-    direct: Batch<'a>,
+    direct: TensorLists<'a>,
     others: Vec<Member>,
 }
 
@@ -42,7 +42,7 @@ struct Member {
 
 #[derive(Default)]
 pub(super) struct Updates<'a> {
-    groups: Vec<Group<'a>>,
+    groups: Vec<KernelCall<'a>>,
     positions: FxHashMap<(usize, i64, Kind, AnyDevice), usize>,
 }
 
@@ -52,23 +52,23 @@ impl<'a> Updates<'a> {
     pub fn add(
         &mut self,
         operands: &Operands<'a>,
-        (position, rule): (usize, Rule),
+        (position, rule): (usize, Hyperparameters),
         step: i64,
         overlaps: bool,
     ) -> Result<()> {
-        let facts = &operands[0].1;
-        if facts.elements == 0 {
+        let meta = &operands[0].1;
+        if meta.elements == 0 {
             return Ok(());
         }
-        let (kind, device, next) = (facts.kind()?, facts.device()?, self.groups.len());
+        let (kind, device, next) = (meta.kind()?, meta.device()?, self.groups.len());
         let group = match self.positions.entry((position, step, kind, device)) {
             _ if overlaps => next,
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(new) => *new.insert(next),
         };
         if group == next {
-            let (step, direct) = (StepNumber::new(step, device)?, Batch::new(rule));
-            self.groups.push(Group {
+            let (step, direct) = (StepNumber::new(step, device)?, TensorLists::new(rule));
+            self.groups.push(KernelCall {
                 rule,
                 step,
                 place: (kind, device),
@@ -76,7 +76,7 @@ impl<'a> Updates<'a> {
                 others: Vec::new(),
             });
         }
-        match Checked::new(operands.iter().map(|(_, facts)| facts), &rule) {
+        match Checked::new(operands.iter().map(|(_, meta)| meta), &rule) {
             Some(checked) => self.groups[group].direct.push(checked),
             None => self.groups[group].others.push(Member::new(operands)?),
         }
@@ -93,7 +93,7 @@ impl<'a> Updates<'a> {
             sizes.into_iter().map(|(place, elements)| Ok((place, Scratch::new(elements, place)?)));
         let scratch = scratch.collect::<Result<FxHashMap<_, _>>>()?;
 
-        for Group { rule, step, place, direct, others } in self.groups {
+        for KernelCall { rule, step, place, direct, others } in self.groups {
             direct.run(&step)?;
             others.iter().try_for_each(Member::copy_in)?;
             let vectors: Vec<_> = others.iter().map(|member| &member.vectors).collect();
@@ -110,13 +110,13 @@ impl<'a> Updates<'a> {
 /// Updates parameters from vectors that suit the kernel.
 pub(super) fn run_fused<'a>(
     rows: impl Iterator<Item = &'a [tch::Tensor]>,
-    rule: Rule,
+    rule: Hyperparameters,
     step: &StepNumber,
 ) -> Result<()> {
-    let mut batch = Batch::new(rule);
+    let mut batch = TensorLists::new(rule);
     for row in rows {
-        let facts = row.iter().map(inspect).collect::<Result<SmallVec<[_; 4]>>>()?;
-        batch.push(Checked::new(facts.iter(), &rule).expect("the vectors suit the kernel"));
+        let meta = row.iter().map(inspect).collect::<Result<SmallVec<[_; 4]>>>()?;
+        batch.push(Checked::new(meta.iter(), &rule).expect("the vectors suit the kernel"));
     }
     batch.run(step)
 }
@@ -125,16 +125,16 @@ impl Member {
     fn new(operands: &Operands<'_>) -> Result<Self> {
         let first = &operands[0].1;
         // Tensors that are all laid out alike, as in channels-last, can be updated as vectors.
-        let all_contiguous = operands.iter().all(|(_, facts)| facts.contiguous);
+        let all_contiguous = operands.iter().all(|(_, meta)| meta.contiguous);
         let alike = all_contiguous
-            || operands.iter().all(|(_, facts)| facts.dense && facts.strides() == first.strides());
-        let vector = |(_, facts): &(_, Facts<'_>)| match alike {
-            true => facts.flat(),
+            || operands.iter().all(|(_, meta)| meta.dense && meta.strides() == first.strides());
+        let vector = |(_, meta): &(_, TensorMeta<'_>)| match alike {
+            true => meta.flat(),
             false => {
-                Ok(tch::Tensor::f_empty([facts.elements], (facts.kind()?, facts.device()?.into()))?)
+                Ok(tch::Tensor::f_empty([meta.elements], (meta.kind()?, meta.device()?.into()))?)
             }
         };
-        let handle = |(tensor, facts): &(&tch::Tensor, Facts<'_>)| match facts.strided {
+        let handle = |(tensor, meta): &(&tch::Tensor, TensorMeta<'_>)| match meta.strided {
             true => Ok(tensor.shallow_clone()),
             false => tensor.f_to_dense(None, false),
         };

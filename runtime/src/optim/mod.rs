@@ -28,14 +28,15 @@ mod widened;
 
 pub use builder::{Builder, Group};
 
-use self::state::State;
+use self::state::OptimizerState;
 use crate::sys::fused::Method;
 use crate::{AnyDevice, Parameters, Replicate, Result, ToDevice};
 
 /// Updates a model's parameters from their gradients.
 ///
 /// An optimizer has no handle on the model. It keeps its state by parameter path, so one type
-/// serves every model, and `(model, optimizer)` is a value like any other.
+/// serves every model, and `(model, optimizer)` is a value like any other. The [module](self) has an
+/// example, and [`step`](Self::step) says how it fails.
 pub trait Optimizer: Replicate + ToDevice<On<AnyDevice> = Self> + Parameters + Send {
     /// Updates each trainable parameter that has a gradient, once, in place. The gradients stay.
     ///
@@ -50,6 +51,7 @@ pub trait Optimizer: Replicate + ToDevice<On<AnyDevice> = Self> + Parameters + S
 
     /// Sets the learning rate, which checkpoints keep. A step refuses one that is negative or not
     /// finite.
+    #[doc(alias("set_lr"))]
     fn set_learning_rate(&mut self, rate: f64);
 }
 
@@ -59,7 +61,7 @@ macro_rules! optimizers {
         #[derive(Debug, ToDevice, Replicate, Parameters)]
         pub struct $name {
             #[typetorch(flatten)]
-            state: State,
+            state: OptimizerState,
         }
 
         impl $name {

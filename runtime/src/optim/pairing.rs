@@ -1,20 +1,18 @@
 //! Finds each parameter's slot, and refuses a state that does not fit the model.
 
-use std::fmt::{self, Write};
-
 use rustc_hash::FxHashMap;
 
-use super::state::{Duty, Form, History, State};
+use super::state::{OptimizerState, ParamState, StateLayout, Treatment};
 use crate::Parameters;
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::transfer;
-use crate::sys::inspect::{Facts, Id, inspect};
-use crate::tree::{Copying, LeafRef, Path, Request, Role, agree, each_tensor};
+use crate::sys::inspect::{Id, TensorMeta, inspect};
+use crate::transfer::{Copying, Request, transfer};
+use crate::tree::{LeafRef, Path, Role, each_tensor, same_device};
 
 /// Goes through a model's leaves beside the slots.
 pub(super) struct Pairing<'s> {
-    state: &'s State,
+    state: &'s OptimizerState,
     /// The slot that is expected next. While the model is as it was, no path is printed.
     next: usize,
     /// The tensor that was found for each slot; 0 until then.
@@ -24,7 +22,7 @@ pub(super) struct Pairing<'s> {
 }
 
 impl<'s> Pairing<'s> {
-    pub fn new(state: &'s State) -> Self {
+    pub fn new(state: &'s OptimizerState) -> Self {
         let slots = state.slots.len();
         let owners = FxHashMap::with_capacity_and_hasher(slots, Default::default());
         Self { state, next: 0, found: vec![0; slots], owners }
@@ -35,37 +33,40 @@ impl<'s> Pairing<'s> {
         &mut self,
         at: &Path<'_>,
         leaf: LeafRef<'l>,
-    ) -> Result<Option<(usize, Facts<'l>)>> {
-        if leaf.spec.role == Role::Tensor {
+    ) -> Result<Option<(usize, TensorMeta<'l>)>> {
+        if leaf.declared.role == Role::Tensor {
             return Ok(None);
         }
-        let (slots, facts) = (&self.state.slots, inspect(leaf.tch)?);
+        let (slots, meta) = (&self.state.slots, inspect(leaf.tch)?);
         let position = match slots.get(self.next) {
-            Some(slot) if prints_as(at, &slot.path) => self.next,
-            _ => match self.state.settings.positions.get(&at.to_string()) {
+            Some(slot) if at.strip_from(&slot.path) == Some("") => self.next,
+            _ => match self.state.settings.positions.get(&at.text()) {
                 Some(&position) => position,
-                None if leaf.is_parameter()? => {
+                None if leaf.is_parameter()? && !self.state.settings.for_part => {
                     return Err(another_model("the optimizer has no state for this parameter"));
                 }
                 None => return Ok(None),
             },
         };
         self.next = position + 1;
-        if std::mem::replace(&mut self.found[position], facts.id) != 0 {
-            return Err(duplicate_path());
+        if std::mem::replace(&mut self.found[position], meta.id) != 0 {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "two tensors have this path: rename a field or a map's key",
+            ));
         }
-        let (duty, owner) =
-            (slots[position].duty, *self.owners.entry(facts.id).or_insert(position));
-        let expected = if let Duty::Tied(first) = duty { first } else { position };
-        if owner != expected && facts.trainable {
+        let (treatment, owner) =
+            (slots[position].treatment, *self.owners.entry(meta.id).or_insert(position));
+        let expected = if let Treatment::Tied(first) = treatment { first } else { position };
+        if owner != expected && meta.trainable {
             let (other, now) =
                 if owner == position { (expected, "no longer") } else { (owner, "now") };
             return Err(another_model(&format!("it is {now} tied to `{}`", slots[other].path)));
         }
         if slots[position].is_parameter {
-            expect_shape(&facts, &slots[position].form.sizes)?;
+            expect_shape(&meta, &slots[position].layout.sizes)?;
         }
-        Ok((matches!(duty, Duty::Train(_)) && facts.defined()).then_some((position, facts)))
+        Ok((matches!(treatment, Treatment::Train(_)) && meta.defined()).then_some((position, meta)))
     }
 
     /// Fails if a parameter that the optimizer was built for was not met.
@@ -78,26 +79,6 @@ impl<'s> Pairing<'s> {
     }
 }
 
-/// Whether `at` prints as `text`, found without allocating.
-fn prints_as(at: &Path<'_>, text: &str) -> bool {
-    struct Rest<'a>(&'a str);
-
-    impl Write for Rest<'_> {
-        fn write_str(&mut self, part: &str) -> fmt::Result {
-            self.0 = self.0.strip_prefix(part).ok_or(fmt::Error)?;
-            Ok(())
-        }
-    }
-
-    let mut rest = Rest(text);
-    write!(rest, "{at}").is_ok() && rest.0.is_empty()
-}
-
-#[cold]
-pub(super) fn duplicate_path() -> Error {
-    Error::new(ErrorKind::Invalid, "two fields have this path: rename one")
-}
-
 #[cold]
 fn another_model(finding: &str) -> Error {
     let message =
@@ -106,7 +87,7 @@ fn another_model(finding: &str) -> Error {
 }
 
 /// Succeeds if `parameter` has the sizes of its state, `other`.
-fn expect_shape(parameter: &Facts<'_>, other: &[i64]) -> Result<()> {
+fn expect_shape(parameter: &TensorMeta<'_>, other: &[i64]) -> Result<()> {
     let own = parameter.sizes();
     if own == other {
         return Ok(());
@@ -118,40 +99,40 @@ fn expect_shape(parameter: &Facts<'_>, other: &[i64]) -> Result<()> {
 
 /// Succeeds if a tensor of `state`, which is on `device`, is shaped and placed like the parameter `leaf`.
 pub(super) fn expect_alike(
-    (leaf, parameter): (LeafRef<'_>, &Facts<'_>),
-    (device, state): (AnyDevice, &Facts<'_>),
+    (leaf, parameter): (LeafRef<'_>, &TensorMeta<'_>),
+    (device, state): (AnyDevice, &TensorMeta<'_>),
 ) -> Result<()> {
     expect_shape(parameter, state.sizes())?;
     let own = leaf.device.map_or_else(|| parameter.device(), Ok)?;
-    if agree(own, device, leaf.device.is_none()) {
+    if same_device(own, device, leaf.device.is_none()) {
         return Ok(());
     }
     let message = format!(
         "the parameter is on {own}, but the optimizer's state is on {device}: move `(model, optimizer)` \
          as one value, or call `optimizer.follow(&model)`"
     );
-    Err(Error::new(ErrorKind::Device, message))
+    Err(Error::between(own, device, message))
 }
 
-impl State {
+impl OptimizerState {
     pub fn follow<M: Parameters + ?Sized>(&mut self, model: &M) -> Result<()> {
         let (mut pairing, mut moved) = (Pairing::new(self), Vec::new());
         each_tensor(model, |at, leaf| {
-            let Some((position, facts)) = pairing.slot(at, leaf)? else { return Ok(()) };
-            let (slot, mut form) = (&self.slots[position], Form::of(leaf)?);
-            if agree(form.device, slot.form.device, leaf.device.is_none()) {
-                form.device = slot.form.device;
+            let Some((position, meta)) = pairing.slot(at, leaf)? else { return Ok(()) };
+            let (slot, mut layout) = (&self.slots[position], StateLayout::of_leaf(leaf)?);
+            if same_device(layout.device, slot.layout.device, leaf.device.is_none()) {
+                layout.device = slot.layout.device;
             }
-            for buffer in slot.history.iter().flat_map(History::buffers) {
-                expect_shape(&facts, inspect(buffer.as_tch())?.sizes())?;
+            for buffer in slot.state.iter().flat_map(ParamState::buffers) {
+                expect_shape(&meta, inspect(buffer.as_tch())?.sizes())?;
             }
-            let history = transfer(&slot.history, Request::to(form.device, Copying::IfNeeded))?;
-            moved.push((position, form, history));
+            let state = transfer(&slot.state, Request::to(layout.device, Copying::IfNeeded))?;
+            moved.push((position, layout, state));
             Ok(())
         })?;
         pairing.finish()?;
-        for (position, form, history) in moved {
-            (self.slots[position].form, self.slots[position].history) = (form, history);
+        for (position, layout, state) in moved {
+            (self.slots[position].layout, self.slots[position].state) = (layout, state);
         }
         Ok(())
     }

@@ -3,21 +3,21 @@
 use serde_json::{Map, Value};
 use tch::Kind;
 
-use super::state::{Duty, History, Precision, State, under};
+use super::state::{OptimizerState, ParamState, Precision, Treatment, under};
+use crate::error::printable;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pattern::printable;
-use crate::tree::{Growing, Offer, Offers, Path};
+use crate::tree::{Content, FileContents, LazyState, Path};
 
 /// What a load has changed before it writes.
 pub(super) struct Undo {
     /// The position of each slot that was given other state or none, and what it had.
-    replaced: Vec<(usize, Option<History>)>,
+    replaced: Vec<(usize, Option<ParamState>)>,
     /// A file of version 0.1 has none, and a load can ignore them.
     pub file_has_settings: bool,
 }
 
-impl Growing for State {
-    fn prepare(&mut self, at: &Path<'_>, file: &dyn Offers) -> Result<()> {
+impl LazyState for OptimizerState {
+    fn prepare(&mut self, at: &Path<'_>, file: &dyn FileContents) -> Result<()> {
         let settings = at.key("settings");
         let stored = file.bytes(&settings)?;
         if let Some(stored) = &stored {
@@ -26,43 +26,43 @@ impl Growing for State {
         let undo =
             self.undo.insert(Undo { replaced: Vec::new(), file_has_settings: stored.is_some() });
         let (loading, state) =
-            (matches!(file.offer(&at.key("lr")), Offer::Stored(_)), at.key("state"));
+            (matches!(file.content(&at.key("lr")), Content::Stored(_)), at.key("state"));
         for (position, slot) in self.slots.iter_mut().enumerate() {
-            let Duty::Train(rule) = slot.duty else { continue };
+            let Treatment::Train(rule) = slot.treatment else { continue };
             let at = under(&state, &slot.path);
-            let offers = ["step", "momentum_buffer", "exp_avg", "exp_avg_sq", "remainder"]
-                .map(|name| file.offer(&at.key(name)));
-            let history = if offers.iter().any(|offer| matches!(offer, Offer::Stored(_))) {
-                let kind = if offers.contains(&Offer::Stored(Kind::Double)) {
+            let contents = ["step", "momentum_buffer", "exp_avg", "exp_avg_sq", "remainder"]
+                .map(|name| file.content(&at.key(name)));
+            let state = if contents.iter().any(|content| matches!(content, Content::Stored(_))) {
+                let kind = if contents.contains(&Content::Stored(Kind::Double)) {
                     Kind::Double
                 } else {
                     Kind::Float
                 };
                 let precision =
-                    Precision { kind, remainder: matches!(offers[4], Offer::Stored(_)) };
-                if slot.history.as_ref().is_some_and(|history| history.has(precision)) {
+                    Precision { kind, remainder: matches!(contents[4], Content::Stored(_)) };
+                if slot.state.as_ref().is_some_and(|state| state.has(precision)) {
                     continue;
                 }
                 Some(
-                    History::new(&slot.form, &self.settings.rules[rule], precision)
+                    ParamState::new(&slot.layout, &self.settings.rules[rule], precision)
                         .map_err(|error| error.at(at))?,
                 )
-            } else if loading && offers[0] == Offer::Absent {
+            } else if loading && contents[0] == Content::Absent {
                 // The parameter had taken no step when the file was saved.
                 None
             } else {
                 continue;
             };
-            undo.replaced.push((position, std::mem::replace(&mut slot.history, history)));
+            undo.replaced.push((position, std::mem::replace(&mut slot.state, state)));
         }
         Ok(())
     }
 
     fn finish(&mut self, loaded: bool) {
-        for (position, history) in
+        for (position, state) in
             self.undo.take().filter(|_| !loaded).into_iter().flat_map(|undo| undo.replaced)
         {
-            self.slots[position].history = history;
+            self.slots[position].state = state;
         }
     }
 }

@@ -9,18 +9,16 @@ use tch::Kind;
 use super::resume::Undo;
 use super::widened::is_narrow;
 use crate::device::AnyDevice;
-use crate::moves::transfer;
-use crate::sys::fused::{Method, Rule};
-use crate::sys::inspect::{Dims, Facts, inspect};
-use crate::tree::{
-    Context, LeafRef, Moves, Names, NodeMut, Path, Request, Retag, Visit, VisitMut, Walk,
-};
+use crate::sys::fused::{Hyperparameters, Method};
+use crate::sys::inspect::{Dims, TensorMeta, inspect};
+use crate::transfer::{Request, transfer};
+use crate::tree::{Context, LeafRef, Moves, Names, NodeMut, Path, Rebuild, Tree, Visit, VisitMut};
 use crate::{Cpu, Elem, Parameters, Result, Tensor, ToDevice};
 
-pub(super) struct State {
-    pub lr: Number<f64>,
+pub(super) struct OptimizerState {
+    pub lr: HostScalar<f64>,
     /// One for each leaf that is a parameter or could become one, in the model's order.
-    pub slots: Vec<Slot>,
+    pub slots: Vec<ParamSlot>,
     pub settings: Arc<Settings>,
     /// Set while a load is under way.
     pub undo: Option<Undo>,
@@ -29,41 +27,45 @@ pub(super) struct State {
 /// What is fixed when an optimizer is built.
 pub(super) struct Settings {
     /// Each distinct rule that the groups give. In each, `lr` is a factor.
-    pub rules: Vec<Rule>,
+    pub rules: Vec<Hyperparameters>,
     /// The position of each path among the slots.
     pub positions: FxHashMap<String, usize>,
     /// The builder's settings, as a checkpoint holds them.
     pub json: String,
+    /// It was built for a part of a model, and so passes over the parameters that it does not know.
+    pub for_part: bool,
 }
 
-pub(super) struct Slot {
+pub(super) struct ParamSlot {
     pub path: String,
-    pub duty: Duty,
+    pub treatment: Treatment,
     /// It was a parameter to train when the optimizer was built, so the model must still have it.
     pub is_parameter: bool,
     /// What a load needs to know to make state for it.
-    pub form: Form,
-    pub history: Option<History>,
+    pub layout: StateLayout,
+    pub state: Option<ParamState>,
 }
 
 /// Where a parameter's state belongs, and how it is laid out.
 #[derive(Clone)]
-pub(super) struct Form {
+pub(super) struct StateLayout {
     pub sizes: Dims,
     /// `None` for row-major order.
     strides: Option<Dims>,
     pub device: AnyDevice,
 }
 
-impl Form {
-    pub fn of(parameter: LeafRef<'_>) -> Result<Self> {
-        let facts = inspect(parameter.tch)?;
-        let strides = facts.dense.then(|| facts.strides().into());
-        Ok(Self {
-            sizes: facts.sizes().into(),
-            strides,
-            device: parameter.location()?.unwrap_or_default(),
-        })
+impl StateLayout {
+    pub fn of(parameter: &TensorMeta<'_>, device: AnyDevice) -> Self {
+        Self {
+            sizes: parameter.sizes().into(),
+            strides: parameter.dense.then(|| parameter.strides().into()),
+            device,
+        }
+    }
+
+    pub fn of_leaf(parameter: LeafRef<'_>) -> Result<Self> {
+        Ok(Self::of(&inspect(parameter.tch)?, parameter.location()?.unwrap_or_default()))
     }
 
     fn zeros(&self, kind: Kind) -> Result<Tensor> {
@@ -79,7 +81,7 @@ impl Form {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Duty {
+pub(super) enum Treatment {
     /// Update it by the rule at this position.
     Train(usize),
     /// It is a second handle on the slot at this position.
@@ -90,8 +92,8 @@ pub(super) enum Duty {
 
 /// A parameter's state, with PyTorch's names.
 #[derive(ToDevice, Parameters)]
-pub(super) struct History {
-    pub step: Number<i64>,
+pub(super) struct ParamState {
+    pub step: HostScalar<i64>,
     momentum_buffer: Option<Tensor>,
     exp_avg: Option<Tensor>,
     exp_avg_sq: Option<Tensor>,
@@ -115,10 +117,14 @@ impl Precision {
     }
 }
 
-impl History {
+impl ParamState {
     /// The state before a first step.
-    pub fn new(form: &Form, rule: &Rule, Precision { kind, remainder }: Precision) -> Result<Self> {
-        let zeros = |wanted: bool| wanted.then(|| form.zeros(kind)).transpose();
+    pub fn new(
+        layout: &StateLayout,
+        rule: &Hyperparameters,
+        Precision { kind, remainder }: Precision,
+    ) -> Result<Self> {
+        let zeros = |wanted: bool| wanted.then(|| layout.zeros(kind)).transpose();
         let adam = rule.method != Method::Sgd;
         Ok(Self {
             step: 0.into(),
@@ -130,9 +136,13 @@ impl History {
     }
 
     /// State that suits `parameter`, and goes on from the `old` one if there is any.
-    pub fn for_parameter(parameter: LeafRef<'_>, rule: &Rule, old: Option<&Self>) -> Result<Self> {
+    pub fn for_parameter(
+        parameter: LeafRef<'_>,
+        rule: &Hyperparameters,
+        old: Option<&Self>,
+    ) -> Result<Self> {
         let new = Self::new(
-            &Form::of(parameter)?,
+            &StateLayout::of_leaf(parameter)?,
             rule,
             Precision::for_parameter(parameter.tch.f_kind()?),
         )?;
@@ -150,7 +160,7 @@ impl History {
             && self.buffers().next().is_none_or(|first| first.dtype() == kind)
     }
 
-    pub fn suits(&self, parameter: &Facts<'_>) -> bool {
+    pub fn suits(&self, parameter: &TensorMeta<'_>) -> bool {
         parameter.kind().is_ok_and(|kind| self.has(Precision::for_parameter(kind)))
     }
 
@@ -163,30 +173,29 @@ impl History {
     }
 
     /// Copies the state of small parameters on the host side by side, so that a step reads it in order.
-    pub fn pack_small(mut histories: Vec<Option<Self>>) -> Result<Vec<Option<Self>>> {
+    pub fn pack_small(mut states: Vec<Option<Self>>) -> Result<Vec<Option<Self>>> {
         let is_small = |buffer: &Tensor| buffer.numel() <= 1 << 12 && buffer.device().is_cpu();
-        if histories.iter().all(Option::is_none) {
-            return Ok(histories);
+        if states.iter().all(Option::is_none) {
+            return Ok(states);
         }
-        let small = histories
-            .iter_mut()
-            .map(|history| history.take_if(|history| history.buffers().all(is_small)));
+        let small =
+            states.iter_mut().map(|state| state.take_if(|state| state.buffers().all(is_small)));
         let packed: Vec<Option<Self>> = transfer(&Vec::from_iter(small), Request::STAY)?;
-        Ok(histories.into_iter().zip(packed).map(|(large, small)| large.or(small)).collect())
+        Ok(states.into_iter().zip(packed).map(|(large, small)| large.or(small)).collect())
     }
 }
 
 /// A number that a checkpoint holds as a tensor, and that a move or a cast just copies.
 ///
 /// It stays on the host, so reading it never waits for a GPU, and no cast rounds it.
-pub(super) struct Number<T: Elem>(Tensor<(), T, Cpu>);
+pub(super) struct HostScalar<T: Elem>(Tensor<(), T, Cpu>);
 
 macro_rules! numbers {
     ($($number:ty)*) => {$(
-        impl Number<$number> {
+        impl HostScalar<$number> {
             pub fn get(&self) -> $number {
                 let mut bytes = [0; 8];
-                let read = inspect(self.0.as_tch()).and_then(|facts| facts.bytes()?.copy_to_slice(&mut bytes));
+                let read = inspect(self.0.as_tch()).and_then(|meta| meta.bytes()?.copy_to_slice(&mut bytes));
                 read.map(|()| <$number>::from_ne_bytes(bytes)).expect("it is a number on the host")
             }
 
@@ -195,14 +204,14 @@ macro_rules! numbers {
             }
         }
 
-        impl From<$number> for Number<$number> {
+        impl From<$number> for HostScalar<$number> {
             fn from(value: $number) -> Self {
                 Self(Tensor::assume(tch::Tensor::from(value), Cpu.into()))
             }
         }
 
-        impl Retag<Self> for Number<$number> {
-            fn retag(source: &Self, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
+        impl Rebuild<Self> for HostScalar<$number> {
+            fn rebuild(source: &Self, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
                 Ok(source.get().into())
             }
         }
@@ -210,22 +219,32 @@ macro_rules! numbers {
 }
 numbers!(i64 f64);
 
-impl<T: Elem> Walk<Names> for Number<T> {
+impl<T: Elem> Tree<Names> for HostScalar<T> {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        Walk::<Names>::walk(&self.0, at, visit)
+        Tree::<Names>::walk(&self.0, at, visit)
     }
 
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
-        Walk::<Names>::walk_mut(&mut self.0, at, visit)
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's,
+    {
+        Tree::<Names>::walk_mut(&mut self.0, at, visit)
     }
 }
 
-impl<T: Elem> Walk<Moves> for Number<T> {
+impl<T: Elem> Tree<Moves> for HostScalar<T> {
     fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
         Ok(())
     }
 
-    fn walk_mut<'a>(&'a mut self, _: &Path<'_>, _: &mut VisitMut<'a, '_>) -> Result<()> {
+    fn walk_mut<'a, 's: 'a>(&'a mut self, _: &Path<'_>, _: &mut dyn VisitMut<'a, 's>) -> Result<()>
+    where
+        Self: 's,
+    {
         Ok(())
     }
 }
@@ -235,22 +254,22 @@ pub(super) fn under<'a>(at: &'a Path<'a>, path: &'a str) -> Path<'a> {
     if path.is_empty() { *at } else { at.key(path) }
 }
 
-impl State {
+impl OptimizerState {
     fn walk_slots<M>(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()>
     where
-        History: Walk<M>,
+        ParamState: Tree<M>,
     {
         let at = at.key("state");
-        self.slots.iter().try_for_each(|slot| slot.history.walk(&under(&at, &slot.path), visit))
+        self.slots.iter().try_for_each(|slot| slot.state.walk(&under(&at, &slot.path), visit))
     }
 }
 
-impl Walk<Names> for State {
+impl Tree<Names> for OptimizerState {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        Walk::<Names>::walk(&self.lr, &at.key("lr"), visit)?;
+        Tree::<Names>::walk(&self.lr, &at.key("lr"), visit)?;
         if self.undo.as_ref().is_none_or(|undo| undo.file_has_settings) {
             let settings = tch::Tensor::f_from_slice(self.settings.json.as_bytes())?;
-            Walk::<Names>::walk(
+            Tree::<Names>::walk(
                 &<Tensor>::assume(settings, Cpu.into()),
                 &at.key("settings"),
                 visit,
@@ -259,42 +278,53 @@ impl Walk<Names> for State {
         self.walk_slots::<Names>(at, visit)
     }
 
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
-        visit(at, NodeMut::Growing(self))
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's,
+    {
+        visit.node(at, NodeMut::LazyState(self))
     }
 }
 
-impl Walk<Moves> for State {
+impl Tree<Moves> for OptimizerState {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
         self.walk_slots::<Moves>(at, visit)
     }
 
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's,
+    {
         let at = at.key("state");
         let mut slots = self.slots.iter_mut();
         slots.try_for_each(|slot| {
-            Walk::<Moves>::walk_mut(&mut slot.history, &under(&at, &slot.path), visit)
+            Tree::<Moves>::walk_mut(&mut slot.state, &under(&at, &slot.path), visit)
         })
     }
 }
 
-impl Retag<Self> for State {
-    fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-        cx.tally.borrow_mut().has_optimizer = true;
-        // No cast reaches the state. The next step gives it the precision that its parameter needs.
-        let (at, cx) =
-            (at.key("state"), Context { request: &Request { dtype: None, ..*cx.request }, ..cx });
-        let retag = |slot @ Slot { path, form, history, .. }: &Slot| {
+impl Rebuild<Self> for OptimizerState {
+    fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+        let (at, cx) = (at.key("state"), Context { in_optimizer: true, ..cx });
+        let rebuild = |slot @ ParamSlot { path, layout, state, .. }: &ParamSlot| {
             let at = under(&at, path);
-            let form = Form { device: cx.device(form.device, &at)?, ..form.clone() };
-            Ok(Slot {
+            let layout = StateLayout { device: cx.device(layout.device, &at)?, ..layout.clone() };
+            Ok(ParamSlot {
                 path: path.clone(),
-                form,
-                history: Option::retag(history, &at, cx)?,
+                layout,
+                state: Option::rebuild(state, &at, cx)?,
                 ..*slot
             })
         };
-        let slots = source.slots.iter().map(retag).collect::<Result<_>>()?;
+        let slots = source.slots.iter().map(rebuild).collect::<Result<_>>()?;
         Ok(Self {
             lr: source.lr.get().into(),
             slots,
@@ -304,11 +334,11 @@ impl Retag<Self> for State {
     }
 }
 
-impl fmt::Debug for State {
+impl fmt::Debug for OptimizerState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("State")
             .field("learning_rate", &self.lr.get())
-            .field("parameters", &self.slots.iter().filter(|slot| slot.history.is_some()).count())
+            .field("parameters", &self.slots.iter().filter(|slot| slot.state.is_some()).count())
             .finish()
     }
 }

@@ -5,65 +5,69 @@ use std::ops::Range;
 use super::builder::expect_non_negative;
 use super::kernels::{Operands, Updates};
 use super::pairing::{Pairing, expect_alike};
-use super::state::{Duty, History, State};
+use super::state::{OptimizerState, ParamState, Treatment};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::autograd;
-use crate::sys::fused::{Method, Rule};
-use crate::sys::inspect::{Facts, inspect};
+use crate::sys::fused::{Hyperparameters, Method};
+use crate::sys::inspect::{TensorMeta, inspect};
 use crate::sys::note::Summed;
 use crate::tree::{LeafRef, each_tensor_mut};
 use crate::{Parameters, dtype, no_grad};
 
 /// A parameter that has a gradient to step on.
-struct Due<'a> {
+struct Pending<'a> {
     leaf: LeafRef<'a>,
-    facts: Facts<'a>,
+    meta: TensorMeta<'a>,
     gradient: tch::Tensor,
     /// The positions of its slot and of its rule.
     slot: usize,
     rule: usize,
 }
 
-impl State {
+impl OptimizerState {
     pub fn step<M: Parameters + ?Sized>(&mut self, model: &mut M) -> Result<()> {
         let lr = self.lr.get();
         expect_non_negative("learning rate", lr)?;
-        let due = self.find_due(model)?;
-        let started = self.start_histories(&due)?;
-        let steps = no_grad(|| self.update(&due, &started, lr))?;
+        let pending = self.find_pending(model)?;
+        let started = self.start_states(&pending)?;
+        let steps = no_grad(|| self.update(&pending, &started, lr))?;
 
-        for ((due, started), step) in due.iter().zip(started).zip(steps) {
-            let history = &mut self.slots[due.slot].history;
-            *history = started.or(history.take());
-            history.as_ref().expect("it has been stepped").step.set(step)?;
-            if let Some(note) = due.facts.note().filter(|note| note.summed() == Summed::SoFar) {
+        for ((pending, started), step) in pending.iter().zip(started).zip(steps) {
+            let state = &mut self.slots[pending.slot].state;
+            *state = started.or(state.take());
+            state.as_ref().expect("it has been stepped").step.set(step)?;
+            if let Some(note) = pending.meta.note().filter(|note| note.summed() == Summed::SoFar) {
                 note.set_summed(Summed::Whole);
             }
         }
         Ok(())
     }
 
-    fn find_due<'a, M: Parameters + ?Sized>(&self, model: &'a mut M) -> Result<Vec<Due<'a>>> {
-        let (mut pairing, mut due) = (Pairing::new(self), Vec::with_capacity(self.slots.len()));
+    fn find_pending<'a, M: Parameters + ?Sized>(
+        &self,
+        model: &'a mut M,
+    ) -> Result<Vec<Pending<'a>>> {
+        let (mut pairing, mut pending) = (Pairing::new(self), Vec::with_capacity(self.slots.len()));
         let mut first_trainable = None;
         each_tensor_mut(model, |at, leaf| {
-            let leaf = LeafRef { tch: leaf.tch, device: leaf.device, spec: leaf.spec };
-            let Some((slot, facts)) = pairing.slot(at, leaf)? else { return Ok(()) };
-            if let Some(note) = facts.note() {
+            let leaf = leaf.into_ref();
+            let Some((slot, meta)) = pairing.slot(at, leaf)? else { return Ok(()) };
+            if let Some(note) = meta.note() {
                 note.set_independent();
                 note.expect_shown().and_then(|()| note.expect_no_lost_gradient())?;
             }
-            let gradient = autograd::gradient(leaf.tch, &facts)?;
-            let (Duty::Train(rule), true) = (self.slots[slot].duty, facts.trainable) else {
+            let gradient = autograd::gradient(leaf.tch, &meta)?;
+            let (Treatment::Train(rule), true) = (self.slots[slot].treatment, meta.trainable)
+            else {
                 return Ok(());
             };
             first_trainable.get_or_insert(slot);
-            due.extend(gradient.map(|gradient| Due { leaf, facts, gradient, slot, rule }));
+            pending.extend(gradient.map(|gradient| Pending { leaf, meta, gradient, slot, rule }));
             Ok(())
         })?;
         pairing.finish()?;
-        if !due.is_empty() {
-            return Ok(due);
+        if !pending.is_empty() {
+            return Ok(pending);
         }
         let (message, path) = match first_trainable {
             Some(slot) => (
@@ -76,57 +80,68 @@ impl State {
         Err(Error::new(ErrorKind::Invalid, message).at(path))
     }
 
-    fn blame(&self, due: &Due<'_>) -> impl Fn(Error) -> Error {
-        let path = &self.slots[due.slot].path;
+    fn blame(&self, pending: &Pending<'_>) -> impl Fn(Error) -> Error {
+        let path = &self.slots[pending.slot].path;
         move |error| error.at(path)
     }
 
     /// New state for each parameter that has none yet, or none for the dtype that it now has.
-    fn start_histories(&self, due: &[Due<'_>]) -> Result<Vec<Option<History>>> {
-        let start = |due: &Due<'_>| {
+    fn start_states(&self, pending: &[Pending<'_>]) -> Result<Vec<Option<ParamState>>> {
+        let start = |pending: &Pending<'_>| {
             let (old, rule) =
-                (self.slots[due.slot].history.as_ref(), &self.settings.rules[due.rule]);
-            expect_updatable(&due.facts, rule.method, &inspect(&due.gradient)?)?;
-            if old.is_some_and(|old| old.suits(&due.facts)) {
+                (self.slots[pending.slot].state.as_ref(), &self.settings.rules[pending.rule]);
+            expect_updatable(&pending.meta, rule.method, &inspect(&pending.gradient)?)?;
+            if old.is_some_and(|old| old.suits(&pending.meta)) {
                 return Ok(None);
             }
             for buffer in old.iter().flat_map(|old| old.buffers()) {
                 expect_alike(
-                    (due.leaf, &due.facts),
+                    (pending.leaf, &pending.meta),
                     (buffer.device(), &inspect(buffer.as_tch())?),
                 )?;
             }
-            History::for_parameter(due.leaf, rule, old).map(Some)
+            ParamState::for_parameter(pending.leaf, rule, old).map(Some)
         };
-        let started = due.iter().map(|due| start(due).map_err(self.blame(due)));
-        History::pack_small(started.collect::<Result<_>>()?)
+        let started = pending.iter().map(|pending| start(pending).map_err(self.blame(pending)));
+        ParamState::pack_small(started.collect::<Result<_>>()?)
     }
 
     /// Writes the parameters and their state. Returns the number of the step that each has taken.
-    fn update(&self, due: &[Due<'_>], started: &[Option<History>], lr: f64) -> Result<Vec<i64>> {
-        let (mut updates, mut steps) = (Updates::default(), Vec::with_capacity(due.len()));
-        for ((due, started), overlaps) in due.iter().zip(started).zip(overlapping(due)?) {
-            let history =
-                started.as_ref().or(self.slots[due.slot].history.as_ref()).expect("it is started");
+    fn update(
+        &self,
+        pending: &[Pending<'_>],
+        started: &[Option<ParamState>],
+        lr: f64,
+    ) -> Result<Vec<i64>> {
+        let (mut updates, mut steps) = (Updates::default(), Vec::with_capacity(pending.len()));
+        for ((pending, started), overlaps) in pending.iter().zip(started).zip(overlapping(pending)?)
+        {
+            let state = started
+                .as_ref()
+                .or(self.slots[pending.slot].state.as_ref())
+                .expect("it is started");
             let mut add = || {
                 let mut operands = Operands::new();
-                operands
-                    .extend([(due.leaf.tch, due.facts), (&due.gradient, inspect(&due.gradient)?)]);
-                for buffer in history.buffers() {
+                operands.extend([
+                    (pending.leaf.tch, pending.meta),
+                    (&pending.gradient, inspect(&pending.gradient)?),
+                ]);
+                for buffer in state.buffers() {
                     let state = inspect(buffer.as_tch())?;
-                    expect_alike((due.leaf, &due.facts), (buffer.device(), &state))?;
+                    expect_alike((pending.leaf, &pending.meta), (buffer.device(), &state))?;
                     operands.push((buffer.as_tch(), state));
                 }
-                let (rule, step) = (self.settings.rules[due.rule], next_step(history.step.get())?);
+                let (rule, step) =
+                    (self.settings.rules[pending.rule], next_step(state.step.get())?);
                 steps.push(step);
                 updates.add(
                     &operands,
-                    (due.rule, Rule { lr: lr * rule.lr, ..rule }),
+                    (pending.rule, Hyperparameters { lr: lr * rule.lr, ..rule }),
                     step,
                     overlaps,
                 )
             };
-            add().map_err(self.blame(due))?;
+            add().map_err(self.blame(pending))?;
         }
         updates.run()?;
         Ok(steps)
@@ -142,7 +157,11 @@ fn next_step(taken: i64) -> Result<i64> {
     Err(Error::new(ErrorKind::Invalid, message))
 }
 
-fn expect_updatable(parameter: &Facts<'_>, method: Method, gradient: &Facts<'_>) -> Result<()> {
+fn expect_updatable(
+    parameter: &TensorMeta<'_>,
+    method: Method,
+    gradient: &TensorMeta<'_>,
+) -> Result<()> {
     parameter.expect_writable()?;
     let kind = parameter.kind()?;
     let mut axes = parameter.sizes().iter().zip(parameter.strides());
@@ -166,13 +185,13 @@ fn expect_updatable(parameter: &Facts<'_>, method: Method, gradient: &Facts<'_>)
 
 /// Which parameters share memory with another, such as a weight and a parameter made from its
 /// transpose. Those are updated one after the other, as in PyTorch.
-fn overlapping(due: &[Due<'_>]) -> Result<Vec<bool>> {
-    let span = |(due, index): (&Due<'_>, usize)| {
-        let Range { start, end } = due.facts.addresses()?;
+fn overlapping(pending: &[Pending<'_>]) -> Result<Vec<bool>> {
+    let span = |(pending, index): (&Pending<'_>, usize)| {
+        let Range { start, end } = pending.meta.addresses()?;
         Ok((start as i64..end as i64, index))
     };
-    let mut overlaps = vec![false; due.len()];
-    let spans = due.iter().zip(0..).map(span).collect::<Result<_>>()?;
+    let mut overlaps = vec![false; pending.len()];
+    let spans = pending.iter().zip(0..).map(span).collect::<Result<_>>()?;
     crate::transfer::sweep(spans, |a, b| (overlaps[a], overlaps[b]) = (true, true));
     Ok(overlaps)
 }

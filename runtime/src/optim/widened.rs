@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 use super::kernels::{Vectors, run_fused};
 use crate::device::AnyDevice;
 use crate::error::Result;
-use crate::sys::fused::{Rule, StepNumber};
+use crate::sys::fused::{Hyperparameters, StepNumber};
 use crate::sys::inspect::inspect;
 use crate::sys::number;
 use crate::sys::stream::queue_copies;
@@ -37,7 +37,12 @@ impl Scratch {
     }
 
     /// Each of `parameters` has its weights, its gradient, the kernel's state and then its remainder.
-    pub fn update(&self, parameters: &[&Vectors], rule: Rule, step: &StepNumber) -> Result<()> {
+    pub fn update(
+        &self,
+        parameters: &[&Vectors],
+        rule: Hyperparameters,
+        step: &StepNumber,
+    ) -> Result<()> {
         let column = |index: usize| {
             Vec::from_iter(parameters.iter().map(|vectors| vectors[index].shallow_clone()))
         };
@@ -50,7 +55,7 @@ impl Scratch {
         &self,
         chunk: &Chunk,
         columns: &[Vec<Tensor>],
-        rule: Rule,
+        rule: Hyperparameters,
         step: &StepNumber,
     ) -> Result<()> {
         let [weights, gradients, state @ .., remainders] = columns else {

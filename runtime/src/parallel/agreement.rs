@@ -3,7 +3,7 @@
 use tch::Kind;
 
 use super::World;
-use super::layout::{Entry, Layout};
+use super::layout::{Layout, ModelLeaf};
 use super::revisions::Revisions;
 use super::vote::{self, Vote};
 use crate::dtype;
@@ -16,22 +16,26 @@ pub(super) fn compare_layouts(layout: &Layout, world: &World) -> Result<()> {
     let (_, theirs) = world.first_text(Some(&layout.description))?.unwrap_or_default();
     let end = ["no more tensors"];
     let mut lines = layout.description.lines().chain(end).zip(theirs.lines().chain(end));
-    world.agree(lines.find(|(ours, theirs)| ours != theirs).map_or(Ok(()), |(ours, theirs)| {
-        let rank = world.rank();
-        let message =
-            format!("the ranks' models differ: where rank 0 has {theirs}, rank {rank} has {ours}");
-        Err(Error::new(ErrorKind::Replica, message))
-    }))
+    world.fail_together(lines.find(|(ours, theirs)| ours != theirs).map_or(
+        Ok(()),
+        |(ours, theirs)| {
+            let rank = world.rank();
+            let message = format!(
+                "the ranks' models differ: where rank 0 has {theirs}, rank {rank} has {ours}"
+            );
+            Err(Error::new(ErrorKind::Replica, message))
+        },
+    ))
 }
 
-fn on_host(entry: &Entry) -> Result<tch::Tensor> {
+fn on_host(entry: &ModelLeaf) -> Result<tch::Tensor> {
     let mut copy =
         tch::Tensor::f_empty(entry.tensor.size(), (entry.tensor.f_kind()?, tch::Device::Cpu))?;
     copy.f_copy_(&entry.tensor.f_detach()?)?;
     Ok(copy)
 }
 
-fn of_rank_0(entry: &Entry, world: &World) -> Result<tch::Tensor> {
+fn of_rank_0(entry: &ModelLeaf, world: &World) -> Result<tch::Tensor> {
     let value = on_host(entry)?;
     world.broadcast(&value, 0)?;
     Ok(value)
@@ -39,7 +43,7 @@ fn of_rank_0(entry: &Entry, world: &World) -> Result<tch::Tensor> {
 
 /// Gives every rank the parameters and buffers of rank 0.
 pub(super) fn start_from_rank_0(layout: &Layout, world: &World) -> Result<()> {
-    let mut state = layout.those(Entry::is_state);
+    let mut state = layout.those(ModelLeaf::is_state);
     state.try_for_each(|(_, entry)| assign(&entry.tensor, &of_rank_0(entry, world)?))
 }
 
@@ -60,7 +64,7 @@ impl Agreed {
     /// This rank's vote on what has been written since, and on the values that it now has.
     pub fn vote(&self, layout: &Layout, revisions: &Revisions) -> Result<Vote> {
         let (mut writes, mut sums) = (Vec::new(), Vec::new());
-        for (position, entry) in layout.those(Entry::is_state) {
+        for (position, entry) in layout.those(ModelLeaf::is_state) {
             writes.push(self.writes(revisions, position));
             if self.writes(revisions, position) > 0 {
                 sums.push(checksum(&entry.tensor)?);
@@ -84,7 +88,7 @@ impl Agreed {
     /// For when the votes differ. Unlike machines round a step differently, and then all take rank
     /// 0's values. Any larger difference is an error on every rank.
     pub fn reconcile(&self, layout: &Layout, revisions: &Revisions, world: &World) -> Result<()> {
-        let state: Vec<_> = layout.those(Entry::is_state).collect();
+        let state: Vec<_> = layout.those(ModelLeaf::is_state).collect();
         let written =
             state.iter().map(|&(position, _)| self.writes(revisions, position).min(1) as f64);
         let mut written: Vec<_> = written.collect();
@@ -94,16 +98,16 @@ impl Agreed {
             let theirs = of_rank_0(entry, world)?;
             outcome = outcome.and_then(|()| adopt(entry, &theirs, world.rank()));
         }
-        world.agree(outcome)
+        world.fail_together(outcome)
     }
 }
 
 /// The wrapping sum of a tensor's bits, which does not depend on its strides or on the device.
 fn checksum(tensor: &tch::Tensor) -> Result<tch::Tensor> {
-    let facts = inspect(tensor)?;
+    let meta = inspect(tensor)?;
     let flat =
-        if facts.dense { facts.flat()? } else { tensor.f_detach()?.f_contiguous()?.f_view(-1)? };
-    let word = match facts.kind()?.elt_size_in_bytes() {
+        if meta.dense { meta.flat()? } else { tensor.f_detach()?.f_contiguous()?.f_view(-1)? };
+    let word = match meta.kind()?.elt_size_in_bytes() {
         1 => Kind::Uint8,
         2 => Kind::Int16,
         _ => Kind::Int,
@@ -111,7 +115,7 @@ fn checksum(tensor: &tch::Tensor) -> Result<tch::Tensor> {
     Ok(flat.f_view_dtype(word)?.f_sum(word)?)
 }
 
-fn adopt(entry: &Entry, theirs: &tch::Tensor, rank: usize) -> Result<()> {
+fn adopt(entry: &ModelLeaf, theirs: &tch::Tensor, rank: usize) -> Result<()> {
     let ours = on_host(entry)?;
     if same_bits(&ours, theirs)? {
         return Ok(());

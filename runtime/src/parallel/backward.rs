@@ -3,8 +3,8 @@
 use super::Loss;
 use super::buckets::Buckets;
 use super::layout::Layout;
-use super::replicas::Part;
-use super::worker::Worker;
+use super::replicas::ShardSize;
+use super::worker::ReplicaTensors;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::autograd::{clear_gradient, recording, set_gradient};
@@ -42,7 +42,7 @@ impl Totals {
 
 /// What a replica needs to know about the step.
 #[derive(Clone, Copy)]
-pub(super) struct Step {
+pub(super) struct StepSoFar {
     pub ranks: usize,
     /// The totals of the batches so far, whose gradient is in the first replica's buckets.
     pub earlier: Totals,
@@ -57,12 +57,12 @@ pub(super) struct Outcome {
     pub unit: Option<f64>,
 }
 
-impl Worker {
+impl ReplicaTensors {
     /// Runs `forward`, and adds the gradient of its loss to the buckets.
     pub fn backward(
         &mut self,
         layout: &Layout,
-        (step, part): (Step, Part),
+        (step, part): (StepSoFar, ShardSize),
         forward: impl FnOnce() -> Result<Loss>,
     ) -> Result<Outcome> {
         let outcome = recording(true, || self.differentiate(layout, step, part, forward));
@@ -77,8 +77,8 @@ impl Worker {
     fn differentiate(
         &mut self,
         layout: &Layout,
-        step: Step,
-        part: Part,
+        step: StepSoFar,
+        part: ShardSize,
         forward: impl FnOnce() -> Result<Loss>,
     ) -> Result<Outcome> {
         self.clear_gradients(layout)?;

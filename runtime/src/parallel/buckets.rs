@@ -32,7 +32,7 @@ impl Buckets {
         let mut plans: Vec<((Option<AnyDevice>, Kind), usize)> = Vec::new();
         let mut places = Vec::new();
         for (_, entry) in layout.trainable() {
-            let (key, elements) = ((entry.pinned, entry.tensor.f_kind()?), entry.tensor.numel());
+            let (key, elements) = ((entry.pinned(), entry.tensor.f_kind()?), entry.tensor.numel());
             let fits =
                 |length: usize| (length + elements) * key.1.elt_size_in_bytes() <= BUCKET_BYTES;
             let open = plans.iter().rposition(|&(other, _)| other == key);
@@ -49,11 +49,11 @@ impl Buckets {
         };
         let flat: Vec<tch::Tensor> = plans.iter().map(bucket).collect::<Result<_>>()?;
         let gradient = |(parameter, bucket, offset): (&tch::Tensor, usize, usize)| {
-            let facts = inspect(parameter)?;
-            let part = inspect(&flat[bucket])?.alias(facts.kind()?, offset, parameter.numel())?;
-            let shaped = match facts.dense && ranks == 1 {
-                true => part.f_as_strided(facts.sizes(), facts.strides(), offset as i64)?,
-                false => part.f_view(facts.sizes())?,
+            let meta = inspect(parameter)?;
+            let part = inspect(&flat[bucket])?.alias(meta.kind()?, offset, parameter.numel())?;
+            let shaped = match meta.dense && ranks == 1 {
+                true => part.f_as_strided(meta.sizes(), meta.strides(), offset as i64)?,
+                false => part.f_view(meta.sizes())?,
             };
             Ok(shaped.f_data()?)
         };

@@ -22,13 +22,13 @@ pub(super) trait Collective: Send {
 #[cfg(feature = "distributed")]
 impl Collective for crate::sys::group::Group {
     fn reduce(&mut self, tensors: &[(&tch::Tensor, Reduction)]) -> Result<()> {
-        use crate::sys::group::Operation;
+        use crate::sys::group::ReduceOp;
 
         let on_host = |&(tensor, reduction): &(&tch::Tensor, _)| {
             let operation = match reduction {
-                Reduction::Sum => Operation::Sum,
-                Reduction::Min => Operation::Min,
-                Reduction::Max => Operation::Max,
+                Reduction::Sum => ReduceOp::Sum,
+                Reduction::Min => ReduceOp::Min,
+                Reduction::Max => ReduceOp::Max,
             };
             Ok((tensor.f_to_device(tch::Device::Cpu)?, operation))
         };

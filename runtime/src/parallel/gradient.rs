@@ -6,7 +6,7 @@
 use super::backward::Totals;
 use super::buckets::Buckets;
 use super::collective::Reduction;
-use super::replicas::{Job, Replicas};
+use super::replicas::{Hardware, Replicas};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::autograd::set_gradient;
 use crate::sys::inspect::inspect;
@@ -30,8 +30,8 @@ impl Replicas {
     /// still accumulating.
     pub fn take_gradient(&self) -> Result<Vec<bool>> {
         let take = |tensor: &tch::Tensor| {
-            let facts = inspect(tensor)?;
-            let Some(note) = facts.note().filter(|note| note.summed() != Summed::No) else {
+            let meta = inspect(tensor)?;
+            let Some(note) = meta.note().filter(|note| note.summed() != Summed::No) else {
                 return Ok(false);
             };
             let summed = note.summed();
@@ -39,14 +39,18 @@ impl Replicas {
             if summed != Summed::Withheld {
                 set_gradient(tensor, None)?;
             }
-            Ok(summed == Summed::Withheld || summed == Summed::SoFar && facts.has_gradient)
+            Ok(summed == Summed::Withheld || summed == Summed::SoFar && meta.has_gradient)
         };
         self.layout.trainable().map(|(_, entry)| take(&entry.tensor)).collect()
     }
 
     /// Readies the first replica's buckets for a batch. They keep what is left of `earlier`, which is
     /// returned.
-    pub fn begin(&mut self, job: Job<'_>, earlier: Option<Accumulated>) -> Result<Accumulated> {
+    pub fn begin(
+        &mut self,
+        hardware: Hardware<'_>,
+        earlier: Option<Accumulated>,
+    ) -> Result<Accumulated> {
         let kept = self.take_gradient()?;
         for (_, entry) in self.layout.trainable() {
             if inspect(&entry.tensor)?.has_gradient {
@@ -68,16 +72,20 @@ impl Replicas {
         // A gradient that the program has kept from the last step stays as it is.
         let first = &mut self.workers[0].buckets;
         if first.as_ref().map_or(Ok(true), Buckets::is_borrowed)? {
-            *first = Some(Buckets::new(&self.layout, job.threads.devices[0], job.world.size())?);
+            *first = Some(Buckets::new(
+                &self.layout,
+                hardware.threads.devices[0],
+                hardware.world.size(),
+            )?);
         }
         self.buckets().zero()?;
         Ok(Accumulated { totals: Totals::default(), used: vec![false; kept.len()] })
     }
 
     /// Adds the replicas' buckets to the first's, each times its factor. Those without are left out.
-    pub fn sum_replicas(&mut self, job: Job<'_>, factors: &[Option<f64>]) -> Result<()> {
+    pub fn sum_replicas(&mut self, hardware: Hardware<'_>, factors: &[Option<f64>]) -> Result<()> {
         if factors.iter().flatten().any(|&factor| factor != 1.0) {
-            job.threads.run(self.workers.iter_mut().collect(), |replica, worker| {
+            hardware.threads.run(self.workers.iter_mut().collect(), |replica, worker| {
                 let scaled = worker.buckets.as_mut().zip(factors[replica]);
                 scaled.map_or(Ok(()), |(buckets, factor)| buckets.scale(factor))
             })?;
@@ -90,15 +98,16 @@ impl Replicas {
 
     /// Adds the other ranks' buckets. A rank whose own sum has just `failed`, as for lack of memory,
     /// still takes part, or the others would wait for it.
-    pub fn sum_ranks(&mut self, job: Job<'_>, failed: Result<()>) -> Result<()> {
+    pub fn sum_ranks(&mut self, hardware: Hardware<'_>, failed: Result<()>) -> Result<()> {
         let buckets = self.buckets();
-        let Some(failures) = buckets.flag()?.filter(|_| job.world.size() > 1) else {
+        let Some(failures) = buckets.flag()?.filter(|_| hardware.world.size() > 1) else {
             return failed;
         };
         drop(number::fill(&failures, i64::from(failed.is_err()).into())?);
-        job.world
+        hardware
+            .world
             .reduce(&Vec::from_iter(buckets.flat.iter().map(|bucket| (bucket, Reduction::Sum))))?;
-        if failures.f_is_nonzero()? { job.world.agree(failed) } else { Ok(()) }
+        if failures.f_is_nonzero()? { hardware.world.fail_together(failed) } else { Ok(()) }
     }
 
     /// Gives the model's `used` parameters their part of the buckets.

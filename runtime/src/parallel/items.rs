@@ -4,10 +4,10 @@ use std::ops::{Deref, DerefMut};
 
 use crate::device::Device;
 use crate::dtype::Float;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::moves::{MapBatch, MapDevice, MapShape, Replicate, Rewrite, ToDevice};
 use crate::shape::{Dim, Shape};
-use crate::tree::{Change, Context, Cut, Path, Retag, Visit, VisitMut, Walk};
+use crate::tree::{Context, Path, Rebuild, Tree, TypeChange, Visit, VisitMut};
 
 /// A list that a scatter splits by item, such as images of different sizes. Each item goes to its
 /// shard whole. It dereferences to its `Vec`.
@@ -53,32 +53,33 @@ impl<T> IntoIterator for Items<T> {
     }
 }
 
-impl<M, T: Walk<M>> Walk<M> for Items<T> {
+impl<M, T: Tree<M>> Tree<M> for Items<T> {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
         self.0.walk(&at.whole(), visit)
     }
 
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's,
+    {
         self.0.walk_mut(&at.whole(), visit)
     }
 }
 
-impl<A, B: Retag<A>> Retag<Items<A>> for Items<B> {
-    const CHANGE: Change = B::CHANGE;
+impl<A, B: Rebuild<A>> Rebuild<Items<A>> for Items<B> {
+    const CHANGE: TypeChange = B::CHANGE;
 
-    fn retag(source: &Items<A>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-        let rows = match cx.request.cut {
-            _ if at.is_whole() => 0..source.len(),
-            Cut::Whole => 0..source.len(),
-            Cut::Shard(shard) => shard(at, source.len()).map_err(|error| error.at(at))?,
-            Cut::Joining => {
-                let message =
-                    "a gather does not join `Items`: move each shard's, and chain their iterators";
-                return Err(Error::new(ErrorKind::Invalid, message).at(at));
-            }
+    fn rebuild(source: &Items<A>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+        let rows = match cx.batch.filter(|_| !at.is_whole()) {
+            Some(batch) => batch.rows(source.len(), false, at).map_err(|error| error.at(at))?,
+            None => 0..source.len(),
         };
         let whole = at.whole();
-        rows.map(|row| B::retag(&source[row], &whole.index(row), cx)).collect()
+        rows.map(|row| B::rebuild(&source[row], &whole.index(row), cx)).collect()
     }
 }
 

@@ -7,7 +7,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// This process's place in its job.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(super) struct LaunchSettings {
     pub rank: u16,
     pub size: u16,
     pub local_rank: u16,
@@ -32,10 +32,10 @@ fn required<T: FromStr<Err: Display>>(name: &str) -> Result<T> {
     })
 }
 
-pub(super) fn join(timeout: Duration) -> Result<(Place, Option<Box<dyn Collective>>)> {
+pub(super) fn join(timeout: Duration) -> Result<(LaunchSettings, Option<Box<dyn Collective>>)> {
     let size = variable("WORLD_SIZE")?.unwrap_or(1);
     if size == 1 {
-        return Ok((Place { rank: 0, size, local_rank: 0 }, None));
+        return Ok((LaunchSettings { rank: 0, size, local_rank: 0 }, None));
     }
     let rank = required("RANK")?;
     if rank >= size {
@@ -44,12 +44,12 @@ pub(super) fn join(timeout: Duration) -> Result<(Place, Option<Box<dyn Collectiv
             format!("RANK={rank} is not below WORLD_SIZE={size}"),
         ));
     }
-    let place = Place { rank, size, local_rank: variable("LOCAL_RANK")?.unwrap_or(0) };
+    let place = LaunchSettings { rank, size, local_rank: variable("LOCAL_RANK")?.unwrap_or(0) };
     Ok((place, Some(connect(place, timeout)?)))
 }
 
 #[cfg(not(feature = "distributed"))]
-fn connect(place: Place, _: Duration) -> Result<Box<dyn Collective>> {
+fn connect(place: LaunchSettings, _: Duration) -> Result<Box<dyn Collective>> {
     let message = format!(
         "this process is one of {}, and would train alone: build it with typetorch's feature `distributed`",
         place.size
@@ -58,7 +58,10 @@ fn connect(place: Place, _: Duration) -> Result<Box<dyn Collective>> {
 }
 
 #[cfg(feature = "distributed")]
-fn connect(Place { rank, size, .. }: Place, timeout: Duration) -> Result<Box<dyn Collective>> {
+fn connect(
+    LaunchSettings { rank, size, .. }: LaunchSettings,
+    timeout: Duration,
+) -> Result<Box<dyn Collective>> {
     use crate::sys::group::{Group, Store};
 
     let (host, port): (String, u16) = (required("MASTER_ADDR")?, required("MASTER_PORT")?);

@@ -1,19 +1,16 @@
 //! What each of a model's leaves is to its replicas.
 
 use std::hash::BuildHasher;
-use std::sync::Arc;
+use std::{ops::Deref, sync::Arc};
 
 use rustc_hash::FxBuildHasher;
 
-use crate::device::AnyDevice;
+use crate::device::{AnyDevice, Placement};
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::inventory::inventory;
-use crate::sys::frozen;
-use crate::sys::inspect::{Facts, Id, inspect};
+use crate::sys::inspect::{Id, TensorMeta, inspect};
 use crate::sys::read_only::Storages;
-use crate::sys::tensors::SyncTensor;
-use crate::tree::{Merge, Moves, Role, Walk, each_tensor};
+use crate::tree::{Moves, Row, Tree, each_tensor, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
@@ -27,24 +24,30 @@ pub(super) enum Class {
     Follower,
 }
 
-pub(super) struct Entry {
-    pub path: String,
+/// A row of the model's table, which it dereferences to.
+pub(super) struct ModelLeaf {
+    row: Row,
     pub class: Class,
-    /// A handle on the model's own tensor.
-    pub tensor: SyncTensor,
-    /// The device that its type names, if it does. It is there in every replica.
-    pub pinned: Option<AnyDevice>,
-    pub transient: bool,
     /// A forward pass may write it: it is no parameter, or one that is in a cell.
     pub writable: bool,
-    pub merge: Option<Merge>,
     /// The position of the leaf that it follows, or its own.
     pub leader: usize,
-    /// The position of the first handle on the same tensor, unless this is the first.
-    pub tie: Option<usize>,
 }
 
-impl Entry {
+impl Deref for ModelLeaf {
+    type Target = Row;
+
+    fn deref(&self) -> &Row {
+        &self.row
+    }
+}
+
+impl ModelLeaf {
+    /// The device that its type names, if it does. It is there in every replica.
+    pub fn pinned(&self) -> Option<AnyDevice> {
+        matches!(self.declared.placement, Placement::Fixed(_)).then_some(self.device)
+    }
+
     /// Whether it is in a checkpoint, and so must be the same on all ranks.
     pub fn is_state(&self) -> bool {
         matches!(self.class, Class::Trainable | Class::Frozen | Class::Buffer)
@@ -59,14 +62,14 @@ impl Entry {
 /// Changes if a leaf is replaced, laid out anew, frozen or unfrozen.
 type Identity = (Id, Id, bool, u64);
 
-fn identity(facts: &Facts<'_>) -> Identity {
-    let form = FxBuildHasher.hash_one((facts.offset, facts.sizes(), facts.strides()));
-    (facts.id, facts.storage, facts.trainable, form)
+fn identity(meta: &TensorMeta<'_>) -> Identity {
+    let form = FxBuildHasher.hash_one((meta.offset, meta.sizes(), meta.strides()));
+    (meta.id, meta.storage, meta.trainable, form)
 }
 
 /// A model's defined leaves, in walking order.
 pub(super) struct Layout {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ModelLeaf>,
     identities: Vec<Identity>,
     /// The storages of the parameters that no forward pass may write.
     pub constant: Storages,
@@ -75,76 +78,72 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub fn of(model: &dyn Walk<Moves>) -> Result<Self> {
-        let (leaves, mut description) = (inventory(model)?, String::new());
-        let mut entries = Vec::<Entry>::with_capacity(leaves.len());
-        for leaf in &leaves {
-            let (facts, path) = (leaf.facts()?, &leaf.path);
-            let leader = leaf.view_of.or(leaf.tie);
-            let class = match (leader, leaf.parameter) {
+    pub fn of(model: &dyn Tree<Moves>) -> Result<Self> {
+        let (rows, mut description) = (table(model)?, String::new());
+        let mut classes = Vec::with_capacity(rows.len());
+        for row in &rows {
+            let (meta, path, leader) = (row.meta()?, &row.path, row.view_of.or(row.tie));
+            let class = match (leader, row.parameter) {
                 (Some(_), _) => Class::Follower,
-                (_, true) if !facts.strided => {
+                (_, true) if !meta.strided => {
                     let message = "a replica's parameter cannot be sparse";
                     return Err(Error::new(ErrorKind::Invalid, message).at(path));
                 }
-                (_, true) if facts.trainable => Class::Trainable,
+                (_, true) if meta.trainable => Class::Trainable,
                 (_, true) => Class::Frozen,
-                _ if leaf.role == Role::Raw && frozen::is_marked(&leaf.tensor)? => Class::Frozen,
-                _ if leaf.transient || !facts.strided => Class::Transient,
+                _ if row.transient || !meta.strided => Class::Transient,
                 _ => Class::Buffer,
             };
             if let Some(leader) = leader {
-                description += &format!("{path:?}, tied to {:?}\n", leaves[leader].path);
+                description += &format!("{path:?}, tied to {:?}\n", rows[leader].path);
             } else if class != Class::Transient {
                 let (kind, class) =
-                    (dtype::name(facts.kind()?), format!("{class:?}").to_lowercase());
-                description += &format!("{path:?}, {class} {kind} {:?}\n", facts.sizes());
+                    (dtype::name(meta.kind()?), format!("{class:?}").to_lowercase());
+                description += &format!("{path:?}, {class} {kind} {:?}\n", meta.sizes());
             }
-            entries.push(Entry {
-                path: path.clone(),
-                class,
-                tensor: SyncTensor::new(leaf.tensor.shallow_clone()),
-                pinned: leaf.pinned.then_some(leaf.device),
-                transient: leaf.transient,
-                writable: matches!(class, Class::Buffer | Class::Transient),
-                merge: leaf.merge,
-                leader: leader.unwrap_or(entries.len()),
-                tie: leaf.tie,
-            });
+            classes.push((class, leader.unwrap_or(classes.len())));
         }
-        for (position, leaf) in leaves.iter().enumerate().filter(|(_, leaf)| leaf.in_cell) {
-            let leader = entries[position].leader;
-            entries[leader].writable |= leaf.view_of.is_none();
+        let identities =
+            rows.iter().map(|row| Ok(identity(&row.meta()?))).collect::<Result<Vec<_>>>()?;
+        let leaf = |(row, (class, leader))| ModelLeaf {
+            row,
+            class,
+            leader,
+            writable: matches!(class, Class::Buffer | Class::Transient),
+        };
+        let mut entries: Vec<_> = rows.into_iter().zip(classes).map(leaf).collect();
+        for position in 0..entries.len() {
+            let (leader, in_cell) = (
+                entries[position].leader,
+                entries[position].in_cell && entries[position].view_of.is_none(),
+            );
+            entries[leader].writable |= in_cell;
         }
-        let facts = leaves.iter().map(|leaf| leaf.facts()).collect::<Result<Vec<_>>>()?;
-        let constant =
-            entries.iter().zip(&facts).filter(|(entry, _)| entry.is_state() && !entry.writable);
-        let constant = Arc::new(constant.map(|(_, facts)| facts.storage).collect());
-        Ok(Self {
-            identities: facts.iter().map(identity).collect(),
-            entries,
-            constant,
-            description,
-        })
+        let constant = entries
+            .iter()
+            .zip(&identities)
+            .filter(|(entry, _)| entry.is_state() && !entry.writable);
+        let constant = Arc::new(constant.map(|(_, identity)| identity.1).collect());
+        Ok(Self { identities, entries, constant, description })
     }
 
     /// Whether `model` still has the leaves that it had.
-    pub fn fits(&self, model: &dyn Walk<Moves>) -> Result<bool> {
+    pub fn fits(&self, model: &dyn Tree<Moves>) -> Result<bool> {
         let (mut known, mut same) = (self.identities.iter(), true);
         each_tensor(model, |_, leaf| {
-            let facts = inspect(leaf.tch)?;
-            same &= !facts.defined() || known.next() == Some(&identity(&facts));
+            let meta = inspect(leaf.tch)?;
+            same &= !meta.defined() || known.next() == Some(&identity(&meta));
             Ok(())
         })?;
         Ok(same && known.next().is_none())
     }
 
     /// The leaves that `keep` accepts, with their positions.
-    pub fn those(&self, keep: fn(&Entry) -> bool) -> impl Iterator<Item = (usize, &Entry)> {
+    pub fn those(&self, keep: fn(&ModelLeaf) -> bool) -> impl Iterator<Item = (usize, &ModelLeaf)> {
         self.entries.iter().enumerate().filter(move |(_, entry)| keep(entry))
     }
 
-    pub fn trainable(&self) -> impl Iterator<Item = (usize, &Entry)> {
+    pub fn trainable(&self) -> impl Iterator<Item = (usize, &ModelLeaf)> {
         self.those(|entry| entry.class == Class::Trainable)
     }
 }

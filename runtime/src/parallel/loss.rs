@@ -6,6 +6,16 @@ use crate::tensor::Tensor;
 
 /// One replica's loss, and how it was reduced. That decides how the replicas' gradients are
 /// weighted, so that their total is the gradient of the whole batch.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// let errors = Tensor::<S1<4>, f32, _>::randn(Cpu).square();
+/// let loss = Loss::mean(errors.mean(), errors.numel());
+/// ```
+///
+/// # Errors
+/// A step in which some losses are sums and some are means is an error.
 #[must_use]
 pub struct Loss {
     pub(super) tensor: tch::Tensor,

@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 
 use super::World;
 use super::collective::Reduction;
-use super::layout::{Entry, Layout};
+use super::layout::{Layout, ModelLeaf};
 use crate::device::Cpu;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
@@ -15,7 +15,7 @@ use crate::moves::ToDevice;
 use crate::sys::inspect::inspect;
 use crate::sys::number;
 use crate::transfer::{assign, same_bits};
-use crate::tree::{Merge, Moves, Walk, each_tensor};
+use crate::tree::{Merge, Moves, Tree, each_tensor};
 
 /// Each tensor's values on the host, in row-major order. What is there already is not copied.
 fn on_host<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Tensor>> {
@@ -26,7 +26,7 @@ fn on_host<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Tensor>>
 /// The values that `replica` has for the merged leaves. A forward pass may have put other tensors in
 /// its cells than its `own`.
 pub(super) fn values(
-    replica: &dyn Walk<Moves>,
+    replica: &dyn Tree<Moves>,
     own: &[Tensor],
     layout: &Layout,
 ) -> Result<Vec<Tensor>> {
@@ -72,7 +72,7 @@ pub(super) struct Writes {
 
 impl Writes {
     pub fn new(layout: &Layout, replicas: Vec<(Vec<Tensor>, usize)>) -> Result<Self> {
-        let before = on_host(layout.those(Entry::is_merged).map(|(_, entry)| &*entry.tensor))?;
+        let before = on_host(layout.those(ModelLeaf::is_merged).map(|(_, entry)| &*entry.tensor))?;
         let mut changed = vec![false; before.len()];
         for (values, _) in &replicas {
             for ((changed, after), before) in changed.iter_mut().zip(values).zip(&before) {
@@ -86,21 +86,21 @@ impl Writes {
     /// `leads` says that no lower rank has any.
     pub fn merge(&self, layout: &Layout, world: &World, rows: f64, leads: bool) -> Result<Merged> {
         let mut leaves = Vec::new();
-        for (index, (position, entry)) in layout.those(Entry::is_merged).enumerate() {
+        for (index, (position, entry)) in layout.those(ModelLeaf::is_merged).enumerate() {
             if self.changed[index] {
                 let rule = entry
                     .merge
                     .or(dtype::has_gradients(entry.tensor.f_kind()?).then_some(Merge::Mean));
-                leaves.push((position, index, rule, self.summarise(index, rule, rows, leads)?));
+                leaves.push((position, index, rule, self.aggregate(index, rule, rows, leads)?));
             }
         }
-        let parts = leaves.iter().flat_map(|(.., Summary { least, greatest, total })| {
+        let parts = leaves.iter().flat_map(|(.., Aggregate { least, greatest, total })| {
             [(least, Reduction::Min), (greatest, Reduction::Max), (total, Reduction::Sum)]
         });
         world.reduce_small(&parts.collect::<Vec<_>>())?;
-        let conclude = |(position, index, rule, summary): (usize, usize, _, Summary)| {
+        let conclude = |(position, index, rule, aggregate): (usize, usize, _, Aggregate)| {
             let before = &self.before[index];
-            let after = summary
+            let after = aggregate
                 .conclude(rule, before)
                 .map_err(|error| error.at(&layout.entries[position].path))?;
             Ok((position, before.f_to_dtype(before.f_kind()?, false, true)?, after))
@@ -109,13 +109,13 @@ impl Writes {
     }
 
     /// This rank's part of the summary of one leaf.
-    fn summarise(
+    fn aggregate(
         &self,
         index: usize,
         rule: Option<Merge>,
         all_rows: f64,
         leads: bool,
-    ) -> Result<Summary> {
+    ) -> Result<Aggregate> {
         let before = wide(&self.before[index])?;
         let filled = |float: f64, integer: i64| {
             number::full_like(
@@ -147,7 +147,7 @@ impl Writes {
             };
             total = total.f_add(&share)?;
         }
-        Ok(Summary { least, greatest, total })
+        Ok(Aggregate { least, greatest, total })
     }
 }
 
@@ -158,14 +158,14 @@ fn wide(tensor: &Tensor) -> Result<Tensor> {
 }
 
 /// The replicas' values of each element of a leaf.
-struct Summary {
+struct Aggregate {
     least: Tensor,
     greatest: Tensor,
     /// The sum that the rule needs.
     total: Tensor,
 }
 
-impl Summary {
+impl Aggregate {
     fn conclude(self, rule: Option<Merge>, before: &Tensor) -> Result<Tensor> {
         let Self { least, greatest, total } = self;
         let after = match rule {

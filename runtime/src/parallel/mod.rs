@@ -3,6 +3,8 @@
 // Scatter and gather.
 mod gather;
 mod items;
+mod join;
+mod rows;
 mod scatter;
 mod shards;
 

@@ -10,15 +10,15 @@ use super::layout::Layout;
 use super::revisions::Revisions;
 use super::scatter::{over_list, share};
 use super::threads::ReplicaThreads;
-use super::worker::Worker;
+use super::worker::ReplicaTensors;
 use super::{Divisible, World};
 use crate::device::{AnyDevice, Replica};
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::{ToDevice, transfer};
+use crate::moves::ToDevice;
 use crate::sys::generator::{self, Reseeded};
 use crate::sys::inspect::inspect;
 use crate::sys::read_only::ReadOnly;
-use crate::tree::{Copying, Request};
+use crate::transfer::{Copying, Request, transfer};
 
 /// A value as a replica's closure sees it.
 pub(super) type On<'id, X> = <X as ToDevice>::On<Replica<'id>>;
@@ -31,12 +31,12 @@ pub(super) struct Replicas {
     pub layout: Layout,
     pub revisions: Revisions,
     pub agreed: Agreed,
-    pub workers: Vec<Worker>,
+    pub workers: Vec<ReplicaTensors>,
 }
 
 /// A replica's number, its shard's rows, and those of this process's whole batch.
 #[derive(Clone, Copy)]
-pub(super) struct Part {
+pub(super) struct ShardSize {
     pub replica: usize,
     pub rows: usize,
     pub of: usize,
@@ -44,7 +44,7 @@ pub(super) struct Part {
 
 /// Where replicas run.
 #[derive(Clone, Copy)]
-pub(super) struct Job<'a> {
+pub(super) struct Hardware<'a> {
     pub threads: &'a ReplicaThreads,
     pub world: &'a World,
 }
@@ -52,7 +52,8 @@ pub(super) struct Job<'a> {
 impl Replicas {
     pub fn new(layout: Layout, devices: &[AnyDevice]) -> Result<Self> {
         let revisions = Revisions::of(&layout)?;
-        let workers = devices.iter().map(|&device| Worker::new(&layout, &revisions, device));
+        let workers =
+            devices.iter().map(|&device| ReplicaTensors::new(&layout, &revisions, device));
         let workers = workers.collect::<Result<_>>()?;
         Ok(Self { layout, revisions, agreed: Agreed::default(), workers })
     }
@@ -61,18 +62,27 @@ impl Replicas {
     /// in any case. Returns their results in order.
     pub fn run<M: ToDevice<On<Replica<'static>>: Send>, X: Divisible<Shard: Send>, O: Send>(
         &mut self,
-        Job { threads, world }: Job<'_>,
+        Hardware { threads, world }: Hardware<'_>,
         (model, batch): (&M, &X),
         at_least: usize,
-        work: impl Fn(&Layout, &mut Worker, &On<'static, M>, On<'static, X::Shard>, Part) -> Result<O>
+        work: impl Fn(
+            &Layout,
+            &mut ReplicaTensors,
+            &On<'static, M>,
+            On<'static, X::Shard>,
+            ShardSize,
+        ) -> Result<O>
         + Sync,
     ) -> Result<Vec<O>> {
         self.revisions.update(&self.layout)?;
         let (shards, rows) = over_list(batch, &threads.devices, Copying::IfNeeded)?;
         let mut inputs = Vec::with_capacity(shards.len());
         for (replica, (worker, shard)) in self.workers.iter_mut().zip(shards).enumerate() {
-            let part =
-                Part { replica, rows: share(rows, replica, threads.devices.len()).len(), of: rows };
+            let part = ShardSize {
+                replica,
+                rows: share(rows, replica, threads.devices.len()).len(),
+                of: rows,
+            };
             let runs = part.rows > 0 || replica < at_least;
             inputs.push(if runs {
                 Some((worker.replica(model)?, worker, shard, part))

@@ -22,12 +22,12 @@ impl Revisions {
 
     pub fn update(&mut self, layout: &Layout) -> Result<()> {
         for (position, entry) in layout.entries.iter().enumerate() {
-            let facts = inspect(&entry.tensor)?;
-            let writes = facts.version.wrapping_sub(self.versions[position]);
+            let meta = inspect(&entry.tensor)?;
+            let writes = meta.version.wrapping_sub(self.versions[position]);
             let awaiting = &mut self.awaiting_step[position];
             self.numbers[position] += u64::from(writes.max(u32::from(*awaiting)));
-            *awaiting &= writes == 0 && facts.has_gradient;
-            self.versions[position] = facts.version;
+            *awaiting &= writes == 0 && meta.has_gradient;
+            self.versions[position] = meta.version;
         }
         Ok(())
     }

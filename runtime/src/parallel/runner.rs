@@ -4,7 +4,7 @@ use super::agreement::{self, Agreed};
 use super::gradient::Accumulated;
 use super::layout::Layout;
 use super::merge::Merged;
-use super::replicas::{Job, On, Replicas};
+use super::replicas::{Hardware, On, Replicas};
 use super::threads::ReplicaThreads;
 use super::{Divisible, GatherFrom, Loss, World};
 use crate::device::{AnyDevice, Device, Replica};
@@ -42,6 +42,11 @@ pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// assert!(loss > 0.0);
 /// # Ok::<(), typetorch::Error>(())
 /// ```
+///
+/// # Errors
+/// A failure or a panic on any replica or rank is an error that names it, and changes no weight. An
+/// error of the closure's own is its [`source`](std::error::Error::source).
+#[doc(alias("DistributedDataParallel", "DDP"))]
 pub struct DataParallel<M> {
     model: M,
     replicas: Replicas,
@@ -78,14 +83,14 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             layout.trainable().try_for_each(|(_, entry)| clear_gradient(&entry.tensor))?;
             Ok((layout, model))
         };
-        let (layout, model) = world.agree(prepare())?;
+        let (layout, model) = world.fail_together(prepare())?;
         if world.size() > 1 {
             agreement::compare_layouts(&layout, &world)?;
             agreement::start_from_rank_0(&layout, &world)?;
         }
         let started = Replicas::new(layout, &devices)
             .and_then(|replicas| Ok((replicas, ReplicaThreads::new(devices)?)));
-        let (mut replicas, threads) = world.agree(started)?;
+        let (mut replicas, threads) = world.fail_together(started)?;
         replicas.agreed = Agreed::at(&replicas.revisions);
         Ok(Self { model, replicas, threads, world, accumulated: None })
     }
@@ -151,6 +156,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
     ///
     /// Several ranks exchange nothing large until the last batch, which goes to `backward` or
     /// [`step`](Self::step). Until then, to read, clip or step on their gradient is an error.
+    #[doc(alias("no_sync"))]
     pub fn accumulate<X, F>(&mut self, batch: &X, loss: F) -> Result<f64>
     where
         X: Divisible<Shard: Send>,
@@ -193,13 +199,17 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Y, Failure> + Sync,
     {
         self.follow_model()?;
-        let job = Job { threads: &self.threads, world: &self.world };
+        let hardware = Hardware { threads: &self.threads, world: &self.world };
         // With no rows at all, the first replica still runs, so that the result has its shape.
-        let results =
-            self.replicas.run(job, (&self.model, batch), 1, |_, worker, model, shard, _| {
+        let results = self.replicas.run(
+            hardware,
+            (&self.model, batch),
+            1,
+            |_, worker, model, shard, _| {
                 recording(false, || forward(worker.device, model, shard)).map_err(from_closure)
-            })?;
-        self.threads.devices[0].whole(&results, super::gather::Origin::Replicas)
+            },
+        )?;
+        self.threads.devices[0].whole(&results, super::join::ShardSource::Replicas)
     }
 
     /// Adds `batch` to the gradient, as the `last` of its step or not.
@@ -211,16 +221,16 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         last: bool,
     ) -> Result<(Accumulated, Merged)> {
         let followed = self.follow_model();
-        let (job, earlier) =
-            (Job { threads: &self.threads, world: &self.world }, self.accumulated.take());
+        let (hardware, earlier) =
+            (Hardware { threads: &self.threads, world: &self.world }, self.accumulated.take());
         let pass = followed.and_then(|()| {
-            self.replicas.pass(job, (&self.model, batch), earlier, |device, model, shard| {
+            self.replicas.pass(hardware, (&self.model, batch), earlier, |device, model, shard| {
                 loss(device, model, shard).map_err(from_closure)
             })
         });
         let call = if last { "`step` or `backward`" } else { "`accumulate`" };
-        let pass = self.replicas.agree(job, call, pass)?;
-        self.replicas.finish(job, pass, last)
+        let pass = self.replicas.sync_ranks(hardware, call, pass)?;
+        self.replicas.finish(hardware, pass, last)
     }
 
     /// Makes the replicas anew if the model has other leaves than they were made for.
@@ -241,10 +251,16 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
 /// The replicas' results `Y`, joined.
 type Gathered<Y> = <AnyDevice as GatherFrom<Vec<Y>>>::Whole;
 
+/// Keeps the closure's error as the source, with the kind, path and data of ours in its chain.
 fn from_closure(failure: Failure) -> Error {
-    let causes =
-        std::iter::successors(Some(&*failure as &dyn std::error::Error), |error| error.source());
-    let text = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
-    let kind = failure.downcast_ref::<Error>().map(Error::kind).or_else(|| Error::kind_in(&text));
-    Error::new(kind.unwrap_or(ErrorKind::Replica), text)
+    let first: &(dyn std::error::Error + 'static) = &*failure;
+    let mut context = Vec::new();
+    for cause in std::iter::successors(Some(first), |error| error.source()) {
+        if let Some(ours) = cause.downcast_ref::<Error>() {
+            return context.iter().rfold(ours.clone(), Error::within).with_source(failure);
+        }
+        context.push(cause.to_string());
+    }
+    let text = context.join(": ");
+    Error::new(Error::kind_in(&text).unwrap_or(ErrorKind::Replica), text).with_source(failure)
 }

@@ -4,11 +4,15 @@ use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
 use super::GatherFrom;
-use super::shards::{Part, Share};
+use super::rows::batch_axis;
+use super::shards::{Share, StaticShare};
 use crate::device::{AnyDevice, Device};
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::{Rewrite, Staging, ToDevice};
-use crate::tree::{Copying, Cut, Moves, Path, Request, Retag, Walk};
+use crate::moves::{Rewrite, ToDevice};
+use crate::shape::{Batch, Dim};
+use crate::sys::inspect::inspect;
+use crate::transfer::{Copying, Request, Transfer};
+use crate::tree::{BatchPolicy, Batching, LeafRef, LeafType, Moves, Path, Rebuild, Role, Tree};
 
 /// Splits a batch over devices, and joins the shards again. Every [`ToDevice`] value has it.
 ///
@@ -24,7 +28,11 @@ use crate::tree::{Copying, Cut, Moves, Path, Request, Retag, Walk};
 /// assert_eq!(whole.to_vec(), x.to_vec());
 /// # Ok::<(), typetorch::Error>(())
 /// ```
-pub trait Scatter: Walk<Moves> + Sized {
+///
+/// # Errors
+/// Fields that disagree on the number of rows, a field whose rows are unclear, and shards that differ
+/// in anything but their rows. The error names the field.
+pub trait Scatter: Tree<Moves> + Sized {
     /// One shard for each device: a tuple for a tuple of devices, a `Vec` for a list. The first
     /// shards get one row more if the rows do not divide evenly. The gradient flows back.
     fn scatter<Ds: ScatterTo<Self>>(&self, devices: Ds) -> Result<Ds::Shards> {
@@ -33,11 +41,11 @@ pub trait Scatter: Walk<Moves> + Sized {
 
     /// Joins a tuple or `Vec` of shards on `device`. The gradient flows back.
     fn gather<D: GatherFrom<Self>>(&self, device: D) -> Result<D::Whole> {
-        device.whole(self, super::gather::Origin::Scatter)
+        device.whole(self, super::join::ShardSource::Scatter)
     }
 }
 
-impl<X: Walk<Moves>> Scatter for X {}
+impl<X: Tree<Moves>> Scatter for X {}
 
 /// Devices over which a batch `X` can be split: a tuple of up to 8, or a slice, array or `Vec`.
 #[diagnostic::on_unimplemented(
@@ -54,12 +62,12 @@ pub trait ScatterTo<X> {
 }
 
 /// A batch that can be cut into any number of shards: the bound for code that is generic over it.
-pub trait Divisible<D = AnyDevice>: Walk<Moves> + Sized {
+pub trait Divisible<D = AnyDevice>: Tree<Moves> + Sized {
     /// One shard on `D`. A static batch axis has become `Batch`.
-    type Shard: ToDevice + Retag<Self>;
+    type Shard: ToDevice + Rebuild<Self>;
 }
 
-impl<D, X: Walk<Moves> + Rewrite<Share<D>, Out: ToDevice + Retag<X>>> Divisible<D> for X {
+impl<D, X: Tree<Moves> + Rewrite<Share<D>, Out: ToDevice + Rebuild<X>>> Divisible<D> for X {
     type Shard = X::Out;
 }
 
@@ -70,54 +78,84 @@ pub(super) fn share(rows: usize, index: usize, count: usize) -> Range<usize> {
 }
 
 /// Cuts shards from one batch, and checks that its fields agree on how many rows it has.
-pub(super) struct Cutter {
-    staging: Staging,
+pub(super) struct Splitter {
+    transfer: Transfer,
     count: usize,
+    /// The shard that is being cut.
+    index: usize,
     /// The number of rows, and the first field that had them.
     rows: OnceCell<(usize, String)>,
-    /// Some field that is no tensor in a list has that many rows.
+    /// Some field has that many rows for certain, and not as a tensor in a list.
     confirmed: Cell<bool>,
 }
 
-impl Cutter {
+impl BatchPolicy for Splitter {
+    fn tensor(&self, leaf: LeafRef<'_>, new: &LeafType, at: &Path<'_>) -> Result<tch::Tensor> {
+        let mut part = leaf.tch.shallow_clone();
+        if let Some(axis) = batch_axis(leaf, new.axes, at)? {
+            let marked = |axes: &[_]| new.axes != Some(axes) && at.batching != Batching::Bare;
+            let certain =
+                leaf.declared.axes.is_some_and(|axes| axes[axis] == Batch::SPEC || marked(axes));
+            let count = inspect(leaf.tch)?.sizes()[axis] as usize;
+            let rows = self.share(count, if certain { 0 } else { at.list_len }, at)?;
+            part = part.f_narrow(axis as i64, rows.start as i64, rows.len() as i64)?;
+            if new.role == Role::Parameter {
+                part = part.f_detach()?.f_set_requires_grad(leaf.tch.requires_grad())?;
+            }
+        }
+        new.check_shape(&part).map(|()| part)
+    }
+
+    fn rows(&self, count: usize, _: bool, at: &Path<'_>) -> Result<Range<usize>> {
+        self.share(count, 0, at)
+    }
+}
+
+impl Splitter {
     pub fn new(count: usize) -> Self {
         Self {
-            staging: Staging::default(),
+            transfer: Transfer::default(),
             count,
+            index: 0,
             rows: OnceCell::new(),
             confirmed: Cell::new(false),
         }
     }
 
-    pub fn cut<X, Shard: Retag<X>>(
+    pub fn cut<X, Shard: Rebuild<X>>(
         &mut self,
         batch: &X,
         index: usize,
         request: Request<'_>,
     ) -> Result<Shard> {
-        let (count, known, confirmed) = (self.count, &self.rows, &self.confirmed);
-        let shard = |at: &Path<'_>, rows: usize| {
-            match at.list_len {
-                0 => confirmed.set(true),
-                len if len == rows && len > 1 => return Err(ambiguous_list()),
-                _ => {}
-            }
-            let (expected, first) = known.get_or_init(|| (rows, at.to_string()));
-            if rows != *expected {
-                let message = format!("it has {rows} rows, but `{first}` has {expected}");
-                return Err(Error::new(ErrorKind::Shape, message));
-            }
-            Ok(share(rows, index, count))
-        };
-        self.staging.retag(batch, &Path::ROOT, Request { cut: Cut::Shard(&shard), ..request })
+        self.index = index;
+        self.transfer.rebuild_at(batch, request, &Path::ROOT, Some(self))
+    }
+
+    /// This shard's part of a field's `rows`. Unless `list_len` is 0, the field is in a list that long,
+    /// whose items might be the rows instead.
+    fn share(&self, rows: usize, list_len: usize, at: &Path<'_>) -> Result<Range<usize>> {
+        self.confirmed.update(|confirmed| confirmed || list_len == 0);
+        if list_len == rows && rows > 1 {
+            return Err(ambiguous_list());
+        }
+        let (expected, first) = self.rows.get_or_init(|| (rows, at.text()));
+        if rows != *expected {
+            let message = format!("it has {rows} rows, but `{first}` has {expected}");
+            return Err(Error::new(ErrorKind::Shape, message));
+        }
+        Ok(share(rows, self.index, self.count))
     }
 
     /// Copies the shards to their devices, and returns how many rows the batch has.
-    pub fn finish(self, shards: &mut [&mut dyn Walk<Moves>]) -> Result<usize> {
+    pub fn finish<'v>(
+        self,
+        shards: impl IntoIterator<Item = &'v mut dyn Tree<Moves>>,
+    ) -> Result<usize> {
         if let Some((_, path)) = self.rows.get().filter(|_| !self.confirmed.get()) {
             return Err(ambiguous_list().at(path));
         }
-        self.staging.settle(shards)?;
+        self.transfer.finish(shards)?;
         self.rows.into_inner().map(|(rows, _)| rows).ok_or_else(|| {
             let message = "nothing in the value has rows to split: give its tensors a `Batch` axis, mark a field \
                            `#[typetorch(split)]`, or mark the batch's `Dim` parameter `#[typetorch(batch)]`";
@@ -141,12 +179,10 @@ pub(super) fn over_list<X: Divisible<D>, D: Device>(
     if devices.is_empty() {
         return Err(Error::new(ErrorKind::Invalid, "a batch cannot be scattered over no devices"));
     }
-    let mut cutter = Cutter::new(devices.len());
-    let cut = |(index, &device)| cutter.cut(batch, index, Request::to(device, copying));
+    let mut splitter = Splitter::new(devices.len());
+    let cut = |(index, &device)| splitter.cut(batch, index, Request::to(device, copying));
     let mut shards = devices.iter().enumerate().map(cut).collect::<Result<Vec<X::Shard>>>()?;
-    let rows = cutter.finish(
-        &mut shards.iter_mut().map(|shard| shard as &mut dyn Walk<Moves>).collect::<Vec<_>>(),
-    )?;
+    let rows = splitter.finish(shards.iter_mut().map(|shard| shard as _))?;
     Ok((shards, rows))
 }
 
@@ -179,14 +215,14 @@ macro_rules! tuples {
         #[diagnostic::do_not_recommend]
         impl<X, $($device: Device),*> ScatterTo<X> for ($($device,)*)
         where
-            $(X: Rewrite<Part<{ $count - 1 - $index }, $count, $device>, Out: Retag<X>>,)*
+            $(X: Rewrite<StaticShare<{ $count - 1 - $index }, $count, $device>, Out: Rebuild<X>>,)*
         {
-            type Shards = ($(<X as Rewrite<Part<{ $count - 1 - $index }, $count, $device>>>::Out,)*);
+            type Shards = ($(<X as Rewrite<StaticShare<{ $count - 1 - $index }, $count, $device>>>::Out,)*);
 
             fn shards(self, batch: &X) -> Result<Self::Shards> {
-                let mut cutter = Cutter::new($count);
-                let mut shards: Self::Shards = ($(cutter.cut(batch, $index, Request::to(self.$index, Copying::Always))?,)*);
-                cutter.finish(&mut [$(&mut shards.$index),*])?;
+                let mut splitter = Splitter::new($count);
+                let mut shards: Self::Shards = ($(splitter.cut(batch, $index, Request::to(self.$index, Copying::Always))?,)*);
+                splitter.finish([$(&mut shards.$index as _),*])?;
                 Ok(shards)
             }
         }

@@ -11,7 +11,7 @@ use crate::shape::table::{ToConst, ToUnsigned};
 use crate::shape::{Answer, AnyShape, Axis, Batch, Const, Dim, Dyn, One};
 
 /// One shard of `COUNT`, with `LATER` after it, on `D`. Of `N` rows it has `(N + LATER) / COUNT`.
-pub struct Part<const LATER: usize, const COUNT: usize, D>(PhantomData<D>);
+pub struct StaticShare<const LATER: usize, const COUNT: usize, D>(PhantomData<D>);
 
 /// A share whose size only a run can tell, on `D`.
 pub struct Share<D>(PhantomData<D>);
@@ -21,7 +21,7 @@ pub struct Join<D>(PhantomData<D>);
 
 #[diagnostic::do_not_recommend]
 impl<const LATER: usize, const COUNT: usize, D, const N: usize> MapBatch<Const<N>, Const<N>>
-    for Part<LATER, COUNT, D>
+    for StaticShare<LATER, COUNT, D>
 where
     Const<LATER>: ToUnsigned,
     Const<COUNT>: ToUnsigned,
@@ -114,7 +114,7 @@ macro_rules! rules {
 }
 
 rules! {
-    [const LATER: usize, const COUNT: usize, D] Part<LATER, COUNT, D>;
+    [const LATER: usize, const COUNT: usize, D] StaticShare<LATER, COUNT, D>;
     [D] Share<D>;
     [D] Join<D>;
 }

@@ -1,5 +1,6 @@
 //! The replicas' threads.
 
+use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Mutex, PoisonError};
 
@@ -50,20 +51,23 @@ impl ReplicaThreads {
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
                 stream::adopting(device, &streams, || work(replica, input))?
             }));
-            let (kind, what) = match outcome {
-                Ok(Ok(output)) => return (replica, Ok(output)),
-                Ok(Err(error)) => (error.kind(), format!("failed: {error}")),
-                Err(payload) => {
-                    let text = payload.downcast_ref::<String>().map(String::as_str);
-                    let text =
-                        text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-                    (
-                        Error::kind_in(text).unwrap_or(ErrorKind::Replica),
-                        format!("panicked: {text}"),
-                    )
-                }
+            let failed = |verb, error: Error| {
+                error.within(format_args!("replica {replica}, on {device}, {verb}"))
             };
-            (replica, Err(Error::new(kind, format!("replica {replica}, on {device}, {what}"))))
+            let panicked = |payload: Box<dyn Any + Send>| {
+                let text = payload.downcast_ref::<String>().map(String::as_str);
+                let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+                Err(failed(
+                    "panicked",
+                    Error::new(Error::kind_in(text).unwrap_or(ErrorKind::Replica), text),
+                ))
+            };
+            (
+                replica,
+                outcome.map_or_else(panicked, |result| {
+                    result.map_err(|error| failed("failed", error))
+                }),
+            )
         };
         if self.devices.iter().filter(|device| device.is_cpu()).count() > 1 {
             threads::dismiss();

@@ -1,10 +1,10 @@
 //! A data-parallel training step: run the replicas, agree on the totals, and sum the gradients.
 
 use super::agreement::{self, Agreed};
-use super::backward::{Outcome, Step, Totals};
+use super::backward::{Outcome, StepSoFar, Totals};
 use super::gradient::Accumulated;
 use super::merge::{self, Merged, Writes};
-use super::replicas::{Job, On, Replicas};
+use super::replicas::{Hardware, On, Replicas};
 use super::vote::{self, Vote};
 use super::{Divisible, Loss};
 use crate::device::Replica;
@@ -13,10 +13,10 @@ use crate::moves::ToDevice;
 use crate::sys::autograd::recording;
 use crate::sys::inspect::inspect;
 use crate::sys::note::Summed;
-use crate::tree::{Moves, Walk, each_tensor};
+use crate::tree::{Moves, Tree, each_tensor};
 
-/// What the replicas made of one batch: this process's, and after [`Replicas::agree`] the job's.
-pub(super) struct Pass {
+/// What the replicas made of one batch: this process's, and after [`Replicas::sync_ranks`] the job's.
+pub(super) struct BatchResult {
     earlier: Totals,
     totals: Totals,
     rows: f64,
@@ -35,21 +35,23 @@ impl Replicas {
     /// Runs `loss` and its backward pass on this process's replicas.
     pub fn pass<M: ToDevice<On<Replica<'static>>: Send>, X: Divisible<Shard: Send>>(
         &mut self,
-        job: Job<'_>,
+        hardware: Hardware<'_>,
         (model, batch): (&M, &X),
         earlier: Option<Accumulated>,
         loss: impl Fn(Replica<'static>, &On<'static, M>, On<'static, X::Shard>) -> Result<Loss> + Sync,
-    ) -> Result<Pass> {
-        let Accumulated { totals: earlier, mut used } = self.begin(job, earlier)?;
+    ) -> Result<BatchResult> {
+        let Accumulated { totals: earlier, mut used } = self.begin(hardware, earlier)?;
         refuse_gradients(batch)?;
-        let step = Step { ranks: job.world.size(), earlier };
-        let results = self.run(job, (model, batch), 0, |layout, worker, model, shard, part| {
-            let device = worker.device;
-            let outcome = worker.backward(layout, (step, part), || loss(device, model, shard))?;
-            Ok((part, outcome, merge::values(model, &worker.leaves, layout)?))
-        })?;
+        let step = StepSoFar { ranks: hardware.world.size(), earlier };
+        let results =
+            self.run(hardware, (model, batch), 0, |layout, worker, model, shard, part| {
+                let device = worker.device;
+                let outcome =
+                    worker.backward(layout, (step, part), || loss(device, model, shard))?;
+                Ok((part, outcome, merge::values(model, &worker.leaves, layout)?))
+            })?;
 
-        let votes = match job.world.size() {
+        let votes = match hardware.world.size() {
             1 => Default::default(),
             _ => [
                 self.agreed.vote(&self.layout, &self.revisions)?,
@@ -67,16 +69,16 @@ impl Replicas {
         }
         let rows = values.iter().map(|(_, rows)| *rows as f64).sum();
         let writes = Writes::new(&self.layout, values)?;
-        Ok(Pass { earlier, totals, rows, leads: true, used, units, writes, votes })
+        Ok(BatchResult { earlier, totals, rows, leads: true, used, units, writes, votes })
     }
 
     /// Makes this process's pass the whole job's, in one small exchange if all is as usual.
-    pub fn agree(
+    pub fn sync_ranks(
         &mut self,
-        Job { world, .. }: Job<'_>,
+        Hardware { world, .. }: Hardware<'_>,
         call: &str,
-        pass: Result<Pass>,
-    ) -> Result<Pass> {
+        pass: Result<BatchResult>,
+    ) -> Result<BatchResult> {
         if world.size() == 1 {
             return pass;
         }
@@ -84,7 +86,7 @@ impl Replicas {
         let mut summary = [0.0; 19];
         match &pass {
             Err(_) => summary[0] = 1.0,
-            Ok(Pass {
+            Ok(BatchResult {
                 totals: Totals { loss, items, means, sums },
                 rows,
                 used,
@@ -100,7 +102,7 @@ impl Replicas {
         }
         world.begin(call, &mut summary)?;
         let [failures, irregular, rows, loss, items, means, sums, ref votes @ ..] = summary;
-        let mut pass = if failures > 0.0 { world.agree(pass)? } else { pass? };
+        let mut pass = if failures > 0.0 { world.fail_together(pass)? } else { pass? };
         let [layout, values, progress] =
             [0, 4, 8].map(|at| vote::is_unanimous(&votes[at..at + 4], world.size()));
         if !layout {
@@ -126,15 +128,15 @@ impl Replicas {
             flags.iter_mut().zip(ranks).for_each(|(set, ranks)| **set = ranks > 0.0);
             pass.leads = !has_rows[..world.rank()].contains(&true);
         }
-        Ok(Pass { totals: Totals { loss, items, means, sums }, rows, ..pass })
+        Ok(BatchResult { totals: Totals { loss, items, means, sums }, rows, ..pass })
     }
 
     /// Sums the gradients and merges the buffers. Ranks exchange their gradients only after the
     /// `last` batch of a step.
     pub fn finish(
         &mut self,
-        job: Job<'_>,
-        pass: Pass,
+        hardware: Hardware<'_>,
+        pass: BatchResult,
         last: bool,
     ) -> Result<(Accumulated, Merged)> {
         let totals = pass.earlier.plus(pass.totals);
@@ -147,12 +149,16 @@ impl Replicas {
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         recording(false, || {
-            let merged = pass.writes.merge(&self.layout, job.world, pass.rows, pass.leads)?;
+            let merged = pass.writes.merge(&self.layout, hardware.world, pass.rows, pass.leads)?;
             let factors: Vec<_> =
                 pass.units.iter().map(|unit| Some((*unit)? / totals.divisor())).collect();
-            let summed = self.sum_replicas(job, &factors);
-            if last { self.sum_ranks(job, summed) } else { job.world.agree(summed) }?;
-            let summed = match (last, job.world.size()) {
+            let summed = self.sum_replicas(hardware, &factors);
+            if last {
+                self.sum_ranks(hardware, summed)
+            } else {
+                hardware.world.fail_together(summed)
+            }?;
+            let summed = match (last, hardware.world.size()) {
                 (true, _) => Summed::Whole,
                 (false, 1) => Summed::SoFar,
                 (false, _) => Summed::Withheld,
@@ -167,10 +173,10 @@ impl Replicas {
 }
 
 /// Each replica runs its own backward pass, at its own scale, so none may reach beyond its shard.
-fn refuse_gradients(batch: &impl Walk<Moves>) -> Result<()> {
+fn refuse_gradients(batch: &impl Tree<Moves>) -> Result<()> {
     each_tensor(batch, |_, leaf| {
-        let facts = inspect(leaf.tch)?;
-        if facts.computed || facts.trainable {
+        let meta = inspect(leaf.tch)?;
+        if meta.computed || meta.trainable {
             let message = "a tensor of the batch requires a gradient, which replicas do not pass back: \
                            `detach()` it, or make what computed it part of the model";
             return Err(Error::new(ErrorKind::Invalid, message));

@@ -12,15 +12,15 @@ use super::layout::{Class, Layout};
 use super::revisions::Revisions;
 use crate::device::{AnyDevice, Device, Replica};
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::{Staging, ToDevice, transfer};
+use crate::moves::ToDevice;
 use crate::sealed::Token;
 use crate::sys::autograd::{clear_gradient, recording};
 use crate::sys::inspect::inspect;
 use crate::sys::stream::{self, queue_copies};
-use crate::transfer::writable;
-use crate::tree::{Copying, Path, Request, each_tensor_mut};
+use crate::transfer::{Copying, Request, Transfer, transfer, view_like, writable};
+use crate::tree::replace_tensors;
 
-pub(super) struct Worker {
+pub(super) struct ReplicaTensors {
     /// Any lifetime would do: what matters is that the user's closure must accept them all.
     pub device: Replica<'static>,
     /// One for each entry of the layout.
@@ -40,15 +40,15 @@ struct Copied {
     same_at: Option<(u64, u32)>,
 }
 
-impl Worker {
+impl ReplicaTensors {
     pub fn new(layout: &Layout, revisions: &Revisions, device: AnyDevice) -> Result<Self> {
         let mut leaves: Vec<Option<tch::Tensor>> = layout.entries.iter().map(|_| None).collect();
         let mut to_copy = BTreeMap::<AnyDevice, Vec<usize>>::new();
         let mut followers = Vec::new();
         for (position, entry) in layout.entries.iter().enumerate() {
             let leader = &layout.entries[entry.leader];
-            let target = leader.pinned.unwrap_or(device);
-            if entry.pinned.unwrap_or(device) != target {
+            let target = leader.pinned().unwrap_or(device);
+            if entry.pinned().unwrap_or(device) != target {
                 let message = format!(
                     "it shares its elements with `{}`, and only one is pinned",
                     leader.path
@@ -100,14 +100,8 @@ impl Worker {
     /// The model's structure around this replica's tensors.
     pub fn replica<M: ToDevice>(&self, model: &M) -> Result<M::On<Replica<'static>>> {
         let request = Request::to(self.device, Copying::Always);
-        let mut replica = Staging::default().retag(model, &Path::ROOT, request)?;
-        let mut leaves = self.leaves.iter();
-        each_tensor_mut(&mut replica, |_, leaf| {
-            if leaf.tch.defined() {
-                *leaf.tch = leaves.next().expect("the layout fits the model").shallow_clone();
-            }
-            Ok(())
-        })?;
+        let mut replica = Transfer::default().rebuild(model, request)?;
+        replace_tensors(&mut replica, &self.leaves)?;
         Ok(replica)
     }
 
@@ -129,15 +123,4 @@ impl Worker {
         // The host is on no stream.
         if self.device.to_any().is_cpu() { stream::finish(home) } else { Ok(()) }
     }
-}
-
-/// The view of `base` that lies in their common storage as `view` does.
-fn view_like(base: &tch::Tensor, view: &tch::Tensor) -> Result<tch::Tensor> {
-    let facts = inspect(view)?;
-    if !facts.strided || facts.kind()? != base.f_kind()? {
-        return Ok(view.f_detach()?);
-    }
-    Ok(recording(!facts.cut_off, || {
-        base.f_as_strided(facts.sizes(), facts.strides(), facts.offset)
-    })?)
 }

@@ -7,22 +7,29 @@ use std::{fmt, path::Path, time::Duration};
 use tch::Kind;
 
 use super::collective::{Collective, Reduction};
-use super::launch::{self, Place};
-use super::scatter::{Cutter, Divisible, share};
+use super::launch::{self, LaunchSettings};
+use super::scatter::{Divisible, Splitter, share};
 use super::vote;
 use crate::error::{Error, ErrorKind, Result};
 use crate::parameters::Parameters;
 use crate::sys::inspect::inspect;
 use crate::sys::stream::queue_copies;
-use crate::tree::Request;
+use crate::transfer::Request;
 
 /// The processes that train together: those that `torchrun` started, or this one alone.
 ///
 /// The calls that return a `Result`, but for [`shard`](Self::shard), exchange data, so every rank
 /// must make them, in the same order. If they do not, each gets an error that names two ranks' calls.
+///
+/// ```
+/// let world = typetorch::World::join()?;
+/// let [items] = world.sum([world.share(10).len() as f64])?;
+/// assert_eq!(items, 10.0);
+/// # Ok::<(), typetorch::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct World {
-    place: Place,
+    place: LaunchSettings,
     timeout: Duration,
     /// `None` for a process that is alone.
     collective: Option<Arc<Mutex<Box<dyn Collective>>>>,
@@ -36,6 +43,7 @@ impl World {
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
     /// Joins the job, or returns the world that this process has joined already.
+    #[doc(alias("init_process_group"))]
     pub fn join() -> Result<Self> {
         Self::join_once(None)
     }
@@ -65,6 +73,7 @@ impl World {
     }
 
     /// This process's number, from 0.
+    #[doc(alias("get_rank"))]
     pub fn rank(&self) -> usize {
         self.place.rank.into()
     }
@@ -75,6 +84,7 @@ impl World {
     }
 
     /// How many processes there are.
+    #[doc(alias("get_world_size"))]
     pub fn size(&self) -> usize {
         self.place.size.into()
     }
@@ -92,6 +102,7 @@ impl World {
     /// # Panics
     /// If `size` is 0.
     #[track_caller]
+    #[doc(alias("DistributedSampler"))]
     pub fn batches(
         &self,
         count: usize,
@@ -107,13 +118,14 @@ impl World {
 
     /// This rank's [`share`](Self::share) of the rows of a batch that every rank has.
     pub fn shard<X: Divisible>(&self, batch: &X) -> Result<X::Shard> {
-        let mut cutter = Cutter::new(self.size());
-        let mut shard = cutter.cut(batch, self.rank(), Request::STAY)?;
-        cutter.finish(&mut [&mut shard])?;
+        let mut splitter = Splitter::new(self.size());
+        let mut shard = splitter.cut(batch, self.rank(), Request::STAY)?;
+        splitter.finish([&mut shard as _])?;
         Ok(shard)
     }
 
     /// The sum of each value over all ranks. For a mean, sum a total and a count, and divide.
+    #[doc(alias("all_reduce"))]
     pub fn sum<const N: usize>(&self, mut values: [f64; N]) -> Result<[f64; N]> {
         let (first, rest) = values.split_at_mut(N.min(ROOM));
         self.begin(&format!("`sum` of {N} values"), first)?;
@@ -125,7 +137,7 @@ impl World {
     /// file is complete, or with rank 0's error.
     pub fn save(&self, value: &impl Parameters, path: impl AsRef<Path>) -> Result<()> {
         self.begin("`save`", &mut [])?;
-        self.agree(if self.rank() == 0 { value.save(path) } else { Ok(()) })
+        self.fail_together(if self.rank() == 0 { value.save(path) } else { Ok(()) })
     }
 
     /// The first exchange of every call, which also sums a few `values`. It has one size, since Gloo
@@ -228,15 +240,13 @@ impl World {
     }
 
     /// Fails on every rank if `outcome` is a failure on any.
-    pub(super) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
-        let first = self.first_text(outcome.as_ref().err().map(Error::to_string).as_deref());
-        let value = outcome?;
-        match first? {
-            Some((rank, message)) => {
-                Err(Error::new(ErrorKind::Replica, format!("rank {rank} failed: {message}")))
-            }
-            None => Ok(value),
-        }
+    pub(super) fn fail_together<T>(&self, outcome: Result<T>) -> Result<T> {
+        let text = outcome.as_ref().err().map(|error| serde_json::json!(error.parts()).to_string());
+        let (first, value) = (self.first_text(text.as_deref()), outcome?);
+        let Some((rank, text)) = first? else { return Ok(value) };
+        let error =
+            Error::from_parts(ErrorKind::Replica, serde_json::from_str(&text).unwrap_or_default());
+        Err(error.within(format_args!("rank {rank} failed")))
     }
 }
 

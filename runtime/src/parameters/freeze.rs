@@ -2,29 +2,28 @@
 
 use crate::dtype;
 use crate::error::Result;
-use crate::inventory::Entry;
-use crate::pattern::Pattern;
-use crate::sys::{autograd, frozen};
-use crate::tree::Role;
+use crate::sys::{autograd, note::Note};
+use crate::tree::Row;
+use crate::tree::pattern::Pattern;
 
-pub(super) fn set_trainable(entries: &[Entry], pattern: &Pattern, trainable: bool) -> Result<()> {
+pub(super) fn set_trainable(rows: &[Row], pattern: &Pattern, trainable: bool) -> Result<()> {
     let mut candidates = Vec::new();
-    for (index, entry) in entries.iter().enumerate() {
-        if can_train(entry, pattern)? {
-            candidates.push((entry.tie.unwrap_or(index), entry.path.as_str()));
+    for (index, row) in rows.iter().enumerate() {
+        if can_train(row, pattern)? {
+            candidates.push((row.tie.unwrap_or(index), row.path.as_str()));
         }
     }
     let mut chosen = candidates.iter().filter(|(_, path)| pattern.covers(path)).peekable();
     if chosen.peek().is_none() {
-        let what = match entries.iter().any(|entry| pattern.covers(&entry.path)) {
+        let what = match rows.iter().any(|row| pattern.covers(&row.path)) {
             true => "parameter that can train, only buffers (a raw tensor can be named in full)",
             false => "parameter",
         };
         return Err(pattern.unmatched(what, candidates.iter().map(|&(_, path)| path)));
     }
-    let mut thawed = vec![false; entries.len()];
+    let mut thawed = vec![false; rows.len()];
     for &(index, _) in chosen {
-        let Entry { tensor, role, .. } = &entries[index];
+        let tensor = &*rows[index].tensor;
         if tensor.requires_grad() == trainable {
             continue;
         }
@@ -33,24 +32,22 @@ pub(super) fn set_trainable(entries: &[Entry], pattern: &Pattern, trainable: boo
         if !trainable {
             // A gradient left behind would go on moving the parameter.
             autograd::clear_gradient(tensor)?;
-            if *role == Role::Raw {
-                frozen::mark(tensor)?;
+            if rows[index].is_raw() {
+                Note::of(tensor)?.set_frozen();
             }
         }
     }
     // A view that was taken of a frozen parameter joins autograd once its base's version changes.
-    let bases = entries.iter().filter_map(|entry| entry.view_of).filter(|&base| thawed[base]);
-    bases.into_iter().try_for_each(|base| autograd::mark_written(&entries[base].tensor))
+    let bases = rows.iter().filter_map(|row| row.view_of).filter(|&base| thawed[base]);
+    bases.into_iter().try_for_each(|base| autograd::mark_written(&rows[base].tensor))
 }
 
-/// Whether `entry` is a float parameter, or a raw tensor that was one or that `pattern` spells out.
-fn can_train(entry: &Entry, pattern: &Pattern) -> Result<bool> {
-    let facts = entry.facts()?;
-    let differentiable = facts.trainable || facts.kind().is_ok_and(dtype::is_float);
-    if !differentiable || facts.computed || entry.view_of.is_some() {
+/// Whether `row` is a float parameter, or a raw tensor that `pattern` spells out.
+fn can_train(row: &Row, pattern: &Pattern) -> Result<bool> {
+    let meta = row.meta()?;
+    let differentiable = meta.trainable || meta.kind().is_ok_and(dtype::is_float);
+    if !differentiable || meta.computed || row.view_of.is_some() {
         return Ok(false);
     }
-    Ok(entry.parameter
-        || entry.role == Role::Raw
-            && (pattern.names(&entry.path) || frozen::is_marked(&entry.tensor)?))
+    Ok(row.parameter || row.is_raw() && pattern.names(&row.path))
 }

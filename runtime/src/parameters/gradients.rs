@@ -4,23 +4,29 @@ use rustc_hash::FxHashMap;
 use tch::Kind;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::inventory::Entry;
 use crate::sys::{autograd, note::Note, number};
+use crate::tree::Row;
 
 /// What PyTorch adds to the norm before dividing by it.
 const EPSILON: f64 = 1e-6;
 
-pub(super) fn clip_norm(parameters: &[Entry], max_norm: f64) -> Result<f64> {
+impl Error {
+    /// For a [`NonFinite`](ErrorKind::NonFinite) gradient, its norm: NaN or infinity.
+    pub fn gradient_norm(&self) -> Option<f64> {
+        self.data().copied()
+    }
+}
+
+pub(super) fn clip_norm(parameters: &[Row], max_norm: f64) -> Result<f64> {
     if max_norm.is_nan() || max_norm <= 0.0 {
         let message = format!("the largest gradient norm must be above 0, not {max_norm}");
         return Err(Error::new(ErrorKind::Invalid, message));
     }
     let mut gradients = Vec::with_capacity(parameters.len());
-    for entry in parameters {
-        let facts = entry.facts()?;
-        facts.note().map_or(Ok(()), Note::expect_shown).map_err(|error| error.at(&entry.path))?;
-        gradients
-            .extend(autograd::gradient(&entry.tensor, &facts)?.map(|gradient| (entry, gradient)));
+    for row in parameters {
+        let meta = row.meta()?;
+        meta.note().map_or(Ok(()), Note::expect_shown).map_err(|error| error.at(&row.path))?;
+        gradients.extend(autograd::gradient(&row.tensor, &meta)?.map(|gradient| (row, gradient)));
     }
     if gradients.is_empty() {
         let message = "no parameter has a gradient to clip: call `backward` first";
@@ -31,17 +37,17 @@ pub(super) fn clip_norm(parameters: &[Entry], max_norm: f64) -> Result<f64> {
         if !total.is_finite() {
             let message =
                 format!("the gradient's norm is {total}: clear the gradients and skip this step");
-            let error = Error::new(ErrorKind::Invalid, message);
+            let error = Error::new(ErrorKind::NonFinite, message).with_data(total);
             let broken = |gradient| !total_norm([gradient]).is_ok_and(f64::is_finite);
             let culprit = gradients.iter().find(|(_, gradient)| broken(gradient));
-            return Err(error.at(culprit.map_or("", |(entry, _)| &entry.path)));
+            return Err(error.at(culprit.map_or("", |(row, _)| &row.path)));
         }
         let scale = max_norm / (total + EPSILON);
         if scale < 1.0 {
             let scale = tch::Tensor::from(scale);
-            for (entry, gradient) in &mut gradients {
+            for (row, gradient) in &mut gradients {
                 if gradient.f_mul_(&scale)?.is_sparse() {
-                    autograd::set_gradient(&entry.tensor, Some(gradient))?;
+                    autograd::set_gradient(&row.tensor, Some(gradient))?;
                 }
             }
         }

@@ -3,11 +3,11 @@
 use crate::deferred::{self, Distribution};
 use crate::device::Device;
 use crate::dtype::{self, Float};
-use crate::parameter::Parameter;
 use crate::shape::length::saturate;
 use crate::shape::{Shape, StaticShape};
 use crate::sys::backend;
 use crate::sys::inspect::Dims;
+use crate::tensor::Parameter;
 use crate::tensor::Tensor;
 
 impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {

@@ -4,46 +4,71 @@ mod freeze;
 mod gradients;
 mod init;
 mod replace;
+mod submodules;
 mod summary;
+mod zip;
 
-use std::path::Path;
+use std::{any::type_name, path::Path};
 
-use rustc_hash::FxHashSet;
 pub use summary::Summary;
+
+pub use crate::moves::AnyLeaf;
 
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::Result;
-use crate::inventory::{Entry, inventory};
-use crate::parameter::Parameter;
-use crate::pattern::Pattern;
 use crate::sys::autograd;
-use crate::sys::inspect::inspect;
-use crate::tensor::Tensor;
-use crate::tree::{self, Mode, Names, NodeMut, Walk, each_tensor};
+use crate::tensor::{Parameter, Tensor};
+use crate::tree::pattern::Pattern;
+use crate::tree::{
+    self, Mode, NodeMut, Part, Row, Submodule, Tree, each_node_mut, each_tensor, table,
+};
 
 /// A value whose parameters have PyTorch's names. Derive it.
 ///
 /// A [`Parameter`], trainable or frozen, and a raw tch tensor that trains are parameters. Every
 /// other tensor is a buffer.
 ///
+/// ```
+/// use typetorch::{nn::Linear, prelude::*};
+///
+/// fn report(model: &impl Parameters) -> String {
+///     format!("{} of {} train", model.trainable_count(), model.parameter_count())
+/// }
+/// let mut model = vec![Linear::<2, 2, Cpu>::new(Cpu), Linear::new(Cpu)];
+/// model.freeze("0")?;
+/// assert_eq!(report(&model), "6 of 12 train");
+/// # Ok::<(), typetorch::Error>(())
+/// ```
+///
+/// # Errors
+/// A pattern that matches nothing, a value that does not fit, and a write behind a shared reference or
+/// to a [`Shared`](crate::Shared) weight. The error has the tensor's [`path`](crate::Error::path).
+///
 /// # Panics
 /// The methods that return no `Result` panic if a `RefCell` or lock in the value is held for writing.
-pub trait Parameters: Walk<Names> {
+#[doc(alias("Module", "VarStore"))]
+pub trait Parameters: Tree {
     /// Each parameter with its path, such as `h.0.attn.c_attn.weight`, in the order of the fields.
     /// A tie is listed once, under its first path.
     #[track_caller]
+    #[doc(alias("variables", "trainable_variables"))]
     fn named_parameters(&self) -> Vec<(String, Parameter)> {
-        let named = |entry: Entry| {
-            (entry.path, Parameter { tensor: Tensor::assume(entry.tensor, entry.device) })
-        };
+        let named = |row: Row| (row.path.clone(), Parameter { tensor: row.tensor() });
         distinct(self, true).expect(UNLISTED).into_iter().map(named).collect()
     }
 
     /// Each tensor that is no parameter, as [`named_parameters`](Self::named_parameters) lists those.
     #[track_caller]
+    #[doc(alias("buffers"))]
     fn named_buffers(&self) -> Vec<(String, Tensor)> {
-        let named = |entry: Entry| (entry.path, Tensor::assume(entry.tensor, entry.device));
+        let named = |row: Row| (row.path.clone(), row.tensor());
         distinct(self, false).expect(UNLISTED).into_iter().map(named).collect()
+    }
+
+    /// Every tensor with its path, role and ties, in the order of the fields.
+    #[doc(alias("state_dict"))]
+    fn tensor_table(&self) -> Result<Vec<Row>> {
+        table(self)
     }
 
     /// How many elements the parameters have. A tie counts once.
@@ -69,6 +94,7 @@ pub trait Parameters: Walk<Names> {
 
     /// A handle on each parameter, in the order of [`named_parameters`](Self::named_parameters).
     #[track_caller]
+    #[doc(alias("parameters"))]
     fn flatten_parameters(&self) -> Vec<Parameter> {
         self.named_parameters().into_iter().map(|(_, parameter)| parameter).collect()
     }
@@ -90,27 +116,140 @@ pub trait Parameters: Walk<Names> {
     {
         tree::require_writable(self)?;
         let parameters = distinct(self, true)?;
-        let values = parameters.iter().map(|entry| map(&entry.path, &entry.handle()));
+        let values = parameters.iter().map(|row| map(&row.path, &row.tensor()));
         replace::replace(&parameters, &autograd::recording(false, || values.collect::<Vec<_>>()))
+    }
+
+    /// Updates each parameter and buffer in place from the one at the same path in `other`.
+    ///
+    /// `update` gets the path, this value's tensor, and the other's with this one's device and dtype.
+    /// It gets a tie once, and autograd records nothing. If the two values differ in a path, a shape
+    /// or a tie, the error names the first such path and nothing has changed. If `update` leaves a
+    /// tensor with another shape or dtype, the error names it, and the earlier ones have been updated.
+    ///
+    /// ```
+    /// use typetorch::{nn::Linear, prelude::*};
+    ///
+    /// let (mut tuned, base) = (Linear::<2, 2, Cpu>::new(Cpu), Linear::<2, 2, Cpu>::new(Cpu));
+    /// tuned.zip_tensors(&base, |_path, own, other| *own -= other)?; // what training has added
+    /// # Ok::<(), typetorch::Error>(())
+    /// ```
+    fn zip_tensors(
+        &mut self,
+        other: &(impl Tree + ?Sized),
+        mut update: impl FnMut(&str, &mut Tensor, &Tensor),
+    ) -> Result<()>
+    where
+        Self: Sized,
+    {
+        tree::require_writable(self)?;
+        zip::zip(&table(self)?, &table(other)?, &mut |path, own, other| {
+            update(path, own, other);
+            Ok(())
+        })
+    }
+
+    /// Moves each parameter and buffer the share `weight` of the way to that of `other`, in place.
+    /// Integers are copied.
+    ///
+    /// With `1.0 - decay` that is an exponential moving average, with `1.0 / n` for the nth model a
+    /// mean, and with 1 a copy. It fails as [`zip_tensors`](Self::zip_tensors) does, and for a weight
+    /// so small that a 16-bit tensor would round it away.
+    #[doc(alias("ema", "lerp_", "AveragedModel"))]
+    fn lerp_towards(&mut self, other: &(impl Tree + ?Sized), weight: f64) -> Result<()>
+    where
+        Self: Sized,
+    {
+        tree::require_writable(self)?;
+        zip::lerp(&table(self)?, &table(other)?, weight)
+    }
+
+    /// The [`Part`] at and below `pattern`, to count, save or optimise.
+    #[doc(alias("select", "filter", "get_submodule"))]
+    fn part(&self, pattern: &str) -> Result<Part<&Self>>
+    where
+        Self: Sized,
+    {
+        Part::new(self, pattern)
+    }
+
+    /// The same part, to load, switch, step or move.
+    fn part_mut(&mut self, pattern: &str) -> Result<Part<&mut Self>>
+    where
+        Self: Sized,
+    {
+        Part::new(self, pattern)
+    }
+
+    /// Calls `visit` with each sub-module whose type is `L`, and its path. If there is none, that is
+    /// an error.
+    ///
+    /// ```
+    /// use typetorch::{nn::Dropout, prelude::*};
+    ///
+    /// let mut model = (Dropout::new(0.1), vec![Dropout::new(0.2)]);
+    /// model.visit_modules(|_path, dropout: &mut Dropout| Ok(dropout.p = 0.0))?;
+    /// # Ok::<(), typetorch::Error>(())
+    /// ```
+    #[doc(alias("apply", "modules", "named_modules"))]
+    fn visit_modules<L: 'static>(
+        &mut self,
+        mut visit: impl FnMut(&str, &mut L) -> Result<()>,
+    ) -> Result<()>
+    where
+        Self: Sized + 'static,
+    {
+        submodules::visit::<L>(self, |at, module| {
+            let found = Submodule::as_any(module).downcast_mut();
+            found.map_or(Ok(false), |module| visit(&at.text(), module).map(|()| true))
+        })
+    }
+
+    /// As [`visit_modules`](Self::visit_modules), for `L` with any generic arguments: every `Linear`,
+    /// whatever its sizes. Their types differ, so `visit` has the methods of this trait for each.
+    ///
+    /// ```
+    /// use typetorch::{nn::Linear, prelude::*};
+    ///
+    /// let mut model = (Linear::<2, 8, Cpu>::new(Cpu), Linear::<8, 3, Cpu>::new(Cpu));
+    /// model.visit_modules_like::<Linear<1, 1>>(|_path, linear| {
+    ///     linear.map_parameters(|_, p| p.randn_like() * 0.02)
+    /// })?;
+    /// # Ok::<(), typetorch::Error>(())
+    /// ```
+    fn visit_modules_like<L>(
+        &mut self,
+        mut visit: impl FnMut(&str, &mut &mut dyn Tree) -> Result<()>,
+    ) -> Result<()>
+    where
+        Self: Sized,
+    {
+        submodules::visit::<L>(self, |at, module| {
+            let alike = submodules::family(Submodule::type_name(module))
+                == submodules::family(type_name::<L>());
+            if alike { visit(&at.text(), &mut (module as _)).map(|()| true) } else { Ok(false) }
+        })
     }
 
     /// Stops training the parameters at and below `path`, and drops their gradients.
     ///
     /// In a path, `*` stands for any part of one segment and `**` for any number of segments. A
     /// path that matches no parameter is an error.
+    #[doc(alias("requires_grad_"))]
     fn freeze(&mut self, path: &str) -> Result<()> {
         tree::require_writable(self)?;
-        freeze::set_trainable(&inventory(self)?, &Pattern::new(path), false)
+        freeze::set_trainable(&table(self)?, &Pattern::new(path), false)
     }
 
     /// Undoes [`freeze`](Self::freeze) at and below `path`.
     fn unfreeze(&mut self, path: &str) -> Result<()> {
         tree::require_writable(self)?;
-        freeze::set_trainable(&inventory(self)?, &Pattern::new(path), true)
+        freeze::set_trainable(&table(self)?, &Pattern::new(path), true)
     }
 
     /// Removes every gradient, as PyTorch's `zero_grad()` does.
     #[track_caller]
+    #[doc(alias("zero_grad"))]
     fn clear_gradients(&mut self) {
         tree::require_writable(self).expect("cannot clear the gradients");
         let cleared = each_tensor(self, |_, leaf| autograd::clear_gradient(leaf.tch));
@@ -119,6 +258,7 @@ pub trait Parameters: Walk<Names> {
 
     /// Scales the gradients down, if need be, so that their joint 2-norm is at most `max_norm`.
     /// Returns the norm that they had. One that is not finite is an error, and changes nothing.
+    #[doc(alias("clip_grad_norm_", "clip_grad_norm"))]
     fn clip_gradient_norm(&mut self, max_norm: f64) -> Result<f64> {
         tree::require_writable(self)?;
         gradients::clip_norm(&distinct(self, true)?, max_norm)
@@ -139,7 +279,7 @@ pub trait Parameters: Walk<Names> {
     /// A table of the tensors' paths, shapes, dtypes, devices and ties, with totals. Print it.
     #[track_caller]
     fn summary(&self) -> Summary {
-        inventory(self).and_then(|entries| Summary::new(&entries)).expect(UNLISTED)
+        table(self).and_then(|rows| Summary::new(&rows)).expect(UNLISTED)
     }
 
     /// Writes the parameters and buffers to a safetensors file.
@@ -150,11 +290,12 @@ pub trait Parameters: Walk<Names> {
     where
         Self: Sized,
     {
-        checkpoint::save(&inventory(self)?, path.as_ref())
+        checkpoint::save(&table(self)?, path.as_ref())
     }
 
     /// Reads the parameters and buffers from a safetensors file, an index of shards or a folder
     /// with either. Keys and shapes must match exactly; [`Checkpoint`] has the options.
+    #[doc(alias("load_state_dict"))]
     fn load(&mut self, path: impl AsRef<Path>) -> Result<()>
     where
         Self: Sized,
@@ -163,37 +304,32 @@ pub trait Parameters: Walk<Names> {
     }
 }
 
-impl<M: Walk<Names> + ?Sized> Parameters for M {}
+impl<M: Tree + ?Sized> Parameters for M {}
 
 const UNLISTED: &str = "cannot list the tensors";
 
 /// The parameters or else the buffers, with each tie once.
-fn distinct(model: &(impl Walk<Names> + ?Sized), parameters: bool) -> Result<Vec<Entry>> {
-    let mut entries = inventory(model)?;
-    entries.retain(|entry| entry.parameter == parameters && entry.tie.is_none());
+fn distinct(model: &(impl Tree + ?Sized), parameters: bool) -> Result<Vec<Row>> {
+    let mut rows = table(model)?;
+    rows.retain(|row| row.parameter == parameters && row.tie.is_none());
     // Whoever lists a copy's parameters means to use them as its own, as with tch's optimizers.
-    for entry in &entries {
-        entry.facts()?.note().inspect(|note| note.set_independent());
+    for row in &rows {
+        row.meta()?.note().inspect(|note| note.set_independent());
     }
-    Ok(entries)
+    Ok(rows)
 }
 
 /// The elements of the distinct parameters, or of the `trainable` ones alone.
-fn count(model: &(impl Walk<Names> + ?Sized), trainable: bool) -> Result<usize> {
-    let (mut seen, mut total) = (FxHashSet::default(), 0);
-    each_tensor(model, |_, leaf| {
-        let facts = inspect(leaf.tch)?;
-        if leaf.is_parameter()? && (facts.trainable || !trainable) && seen.insert(facts.id) {
-            total += facts.elements as usize;
-        }
-        Ok(())
-    })?;
-    Ok(total)
+fn count(model: &(impl Tree + ?Sized), trainable: bool) -> Result<usize> {
+    let counts = |row: &&Row| {
+        row.parameter && row.tie.is_none() && (!trainable || row.tensor.requires_grad())
+    };
+    Ok(table(model)?.iter().filter(counts).map(|row| row.tensor.numel()).sum())
 }
 
 #[track_caller]
-fn set_mode(model: &mut (impl Walk<Names> + ?Sized), mode: Mode) {
-    let walked = model.walk_mut(&tree::Path::ROOT, &mut |_, node| {
+fn set_mode(model: &mut (impl Tree + ?Sized), mode: Mode) {
+    let walked = each_node_mut(model, |_, node| {
         if let NodeMut::Mode(switch) = node {
             *switch = mode;
         }

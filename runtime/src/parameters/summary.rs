@@ -6,15 +6,15 @@ use rustc_hash::FxHashMap;
 
 use crate::dtype;
 use crate::error::Result;
-use crate::inventory::Entry;
-use crate::pattern::printable;
+use crate::error::printable;
+use crate::tree::Row;
 
 /// A table of a model's tensors, for printing.
 ///
 /// Numbered layers that are alike share their rows, as in `h.{0..=47}.ln_1.weight`.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Summary {
-    rows: Vec<Row>,
+    lines: Vec<Line>,
     trainable: usize,
     frozen: usize,
     buffers: usize,
@@ -23,7 +23,7 @@ pub struct Summary {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Row {
+struct Line {
     path: Vec<String>,
     /// Shape, dtype, device and role.
     cells: [String; 4],
@@ -33,22 +33,21 @@ struct Row {
 }
 
 impl Summary {
-    pub(super) fn new(entries: &[Entry]) -> Result<Self> {
+    pub(super) fn new(rows: &[Row]) -> Result<Self> {
         let mut summary =
-            Self { rows: Vec::new(), trainable: 0, frozen: 0, buffers: 0, memory: Vec::new() };
-        entries.iter().try_for_each(|entry| summary.add(entry, entries))?;
-        let depth = summary.rows.iter().map(|row| row.path.len()).max().unwrap_or(0);
-        summary.rows = (0..depth).rev().fold(summary.rows, fold);
+            Self { lines: Vec::new(), trainable: 0, frozen: 0, buffers: 0, memory: Vec::new() };
+        rows.iter().try_for_each(|row| summary.add(row, rows))?;
+        let depth = summary.lines.iter().map(|line| line.path.len()).max().unwrap_or(0);
+        summary.lines = (0..depth).rev().fold(summary.lines, fold);
         Ok(summary)
     }
 
-    fn add(&mut self, entry: &Entry, entries: &[Entry]) -> Result<()> {
-        let facts = entry.facts()?;
-        let (kind, device) = (facts.kind()?, entry.device.to_string());
-        let shared =
-            entry.tie.map(|to| ("tied to ", to)).or(entry.view_of.map(|of| ("view of ", of)));
-        let elements = if shared.is_some() { 0 } else { facts.elements as usize };
-        let (role, total) = match (entry.parameter, facts.trainable, entry.transient) {
+    fn add(&mut self, row: &Row, rows: &[Row]) -> Result<()> {
+        let meta = row.meta()?;
+        let (kind, device) = (meta.kind()?, row.device.to_string());
+        let shared = row.tie.map(|to| ("tied to ", to)).or(row.view_of.map(|of| ("view of ", of)));
+        let elements = if shared.is_some() { 0 } else { meta.elements as usize };
+        let (role, total) = match (row.parameter, meta.trainable, row.transient) {
             (true, true, _) => ("trainable", &mut self.trainable),
             (true, false, _) => ("frozen", &mut self.frozen),
             (false, _, false) => ("buffer", &mut self.buffers),
@@ -60,19 +59,19 @@ impl Summary {
             Some((_, sum)) => *sum += bytes,
             None => self.memory.push((device.clone(), bytes)),
         }
-        let segments = |entry: &Entry| entry.path.split('.').map(printable).collect();
+        let segments = |row: &Row| row.path.split('.').map(printable).collect();
         let role = shared.map_or(role, |(relation, _)| relation).into();
-        self.rows.push(Row {
-            path: segments(entry),
-            link: shared.map_or(Vec::new(), |(_, other)| segments(&entries[other])),
-            cells: [format!("{:?}", facts.sizes()), dtype::name(kind), device, role],
+        self.lines.push(Line {
+            path: segments(row),
+            link: shared.map_or(Vec::new(), |(_, other)| segments(&rows[other])),
+            cells: [format!("{:?}", meta.sizes()), dtype::name(kind), device, role],
             elements,
         });
         Ok(())
     }
 }
 
-impl Row {
+impl Line {
     /// Changes a segment of the path, and of a link that stays within the same layer.
     fn rename(&mut self, position: usize, segment: &str) {
         if self.link.get(position) == self.path.get(position) {
@@ -83,30 +82,30 @@ impl Row {
 }
 
 /// Merges the rows that differ only in the number at the segment `position`, into the first of them.
-fn fold(rows: Vec<Row>, position: usize) -> Vec<Row> {
-    let mut folded = Vec::<(Row, Vec<usize>)>::new();
+fn fold(lines: Vec<Line>, position: usize) -> Vec<Line> {
+    let mut folded = Vec::<(Line, Vec<usize>)>::new();
     let mut places = FxHashMap::default();
-    for row in rows {
-        let Some(number) = row.path.get(position).and_then(|segment| segment.parse().ok()) else {
-            folded.push((row, Vec::new()));
+    for line in lines {
+        let Some(number) = line.path.get(position).and_then(|segment| segment.parse().ok()) else {
+            folded.push((line, Vec::new()));
             continue;
         };
-        let mut rest = Row { elements: 0, ..row.clone() };
+        let mut rest = Line { elements: 0, ..line.clone() };
         rest.rename(position, "");
         let place = *places.entry(rest).or_insert(folded.len());
         match folded.get_mut(place) {
             Some((first, numbers)) => {
-                first.elements += row.elements;
+                first.elements += line.elements;
                 numbers.push(number);
             }
-            None => folded.push((row, vec![number])),
+            None => folded.push((line, vec![number])),
         }
     }
-    let name = |(mut row, numbers): (Row, Vec<usize>)| {
+    let name = |(mut line, numbers): (Line, Vec<usize>)| {
         if numbers.len() > 1 {
-            row.rename(position, &format!("{{{}}}", series(&numbers)));
+            line.rename(position, &format!("{{{}}}", series(&numbers)));
         }
-        row
+        line
     };
     folded.into_iter().map(name).collect()
 }
@@ -147,16 +146,16 @@ fn size(bytes: usize) -> String {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut lines =
+        let mut printed =
             vec![["path", "shape", "dtype", "device", "elements", "role"].map(String::from)];
-        for Row { path, cells, link, elements } in &self.rows {
+        for Line { path, cells, link, elements } in &self.lines {
             let [shape, dtype, device, role] = cells.clone();
             let role = role + &link.join(".");
-            lines.push([path.join("."), shape, dtype, device, grouped(*elements), role]);
+            printed.push([path.join("."), shape, dtype, device, grouped(*elements), role]);
         }
-        let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
+        let width = |column: usize| printed.iter().map(|line| line[column].chars().count()).max();
         let [a, b, c, d, e] = [0, 1, 2, 3, 4].map(|column| width(column).unwrap_or(0).min(120));
-        for [path, shape, dtype, device, elements, role] in &lines {
+        for [path, shape, dtype, device, elements, role] in &printed {
             writeln!(f, "{path:a$}  {shape:b$}  {dtype:c$}  {device:d$}  {elements:>e$}  {role}")?;
         }
         let [all, trainable, frozen, buffers] =

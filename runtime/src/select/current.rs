@@ -9,15 +9,15 @@ use super::preference::{Preference, VARIABLE};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 
-struct State {
+struct Selection {
     preference: Option<Preference>,
     choice: Option<Choice>,
     warned: Vec<String>,
 }
 
-fn state() -> MutexGuard<'static, State> {
-    static STATE: Mutex<State> =
-        Mutex::new(State { preference: None, choice: None, warned: Vec::new() });
+fn state() -> MutexGuard<'static, Selection> {
+    static STATE: Mutex<Selection> =
+        Mutex::new(Selection { preference: None, choice: None, warned: Vec::new() });
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -52,6 +52,7 @@ pub(super) fn choice() -> Choice {
 /// assert_eq!(typetorch::select_device(), typetorch::AnyDevice::Cpu(1));
 /// # Ok::<(), typetorch::Error>(())
 /// ```
+#[doc(alias("cuda_if_available", "current_accelerator"))]
 pub fn select_device() -> AnyDevice {
     let Choice { device, refused, no_gpu, .. } = choice();
     if let Some(refused) = refused {

@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use super::plan::{Plan, RANK};
+use super::plan::{RANK, ReshapePlan};
 use super::text::Text;
 use super::{AxisSpec, Shape};
 
@@ -69,7 +69,7 @@ pub const fn reshape<A: Shape, B: Shape>(given: &[bool]) -> PhantomData<Reshaped
             text.number(have).text(" is not a multiple of ").number(want).fail();
         }
     }
-    match Plan::new(A::AXES, to, mask) {
+    match ReshapePlan::new(A::AXES, to, mask) {
         Ok(_) => PhantomData,
         Err(refusal) => refusal.explain(text).fail(),
     }

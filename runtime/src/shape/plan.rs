@@ -68,7 +68,7 @@ impl Refusal {
 
 /// An [`Origin`] for each axis of the new shape, and the groups.
 #[derive(Clone, Copy)]
-pub(crate) struct Plan {
+pub(crate) struct ReshapePlan {
     origins: [Origin; RANK],
     rank: usize,
     groups: [Group; RANK + 1],
@@ -79,7 +79,7 @@ pub(crate) struct Plan {
     settled: Option<[i64; RANK]>,
 }
 
-impl Plan {
+impl ReshapePlan {
     /// `given` says of each axis of `to` whether the caller gives its length. An old shape of unknown
     /// rank is planned as one run-time axis.
     pub const fn new(

@@ -6,6 +6,15 @@ use crate::dtype::DType;
 use crate::sealed::Sealed;
 
 /// A tuple of up to six axes, or [`AnyShape`]. Write one with [`shape!`](crate::shape!).
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// fn rank<S: Shape>(x: &Tensor<S, f32, Cpu>) -> usize {
+///     x.dim()
+/// }
+/// assert_eq!(rank(&Tensor::<shape![Batch, 3], _, _>::zeros_sized([5, 3], Cpu)), 2);
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a shape",
     note = "write up to six axes as `shape![Batch, 784]`, or use `AnyShape`"

@@ -2,7 +2,7 @@
 
 use torch_sys::C_tensor;
 
-use super::inspect::{Facts, inspect};
+use super::inspect::{TensorMeta, inspect};
 use super::{Status, check, new_tensor};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -12,10 +12,10 @@ unsafe extern "C" {
     fn tt_bump_version(tensor: *const C_tensor) -> Status;
 }
 
-/// The gradient of `tensor`, whose `facts` these are. Unlike tch's `grad`, it is safe while another
+/// The gradient of `tensor`, whose `meta` these are. Unlike tch's `grad`, it is safe while another
 /// thread runs a backward pass. A sparse one is a snapshot.
-pub(crate) fn gradient(tensor: &tch::Tensor, facts: &Facts<'_>) -> Result<Option<tch::Tensor>> {
-    if !facts.has_gradient {
+pub(crate) fn gradient(tensor: &tch::Tensor, meta: &TensorMeta<'_>) -> Result<Option<tch::Tensor>> {
+    if !meta.has_gradient {
         return Ok(None);
     }
     // SAFETY: the tensor is live, and the bridge writes a new one to `out` unless it fails.
@@ -25,9 +25,9 @@ pub(crate) fn gradient(tensor: &tch::Tensor, facts: &Facts<'_>) -> Result<Option
 
 /// Discards the gradient of `tensor`, and all that is noted about it.
 pub(crate) fn clear_gradient(tensor: &tch::Tensor) -> Result<()> {
-    let facts = inspect(tensor)?;
-    facts.note().inspect(|note| note.set_cleared());
-    if facts.has_gradient { set_gradient(tensor, None) } else { Ok(()) }
+    let meta = inspect(tensor)?;
+    meta.note().inspect(|note| note.set_cleared());
+    if meta.has_gradient { set_gradient(tensor, None) } else { Ok(()) }
 }
 
 /// Replaces or removes the gradient of `tensor`.

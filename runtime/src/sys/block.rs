@@ -11,7 +11,7 @@ use tch::Kind;
 use torch_sys::C_tensor;
 
 use super::bytes::Bytes;
-use super::inspect::{Facts, scalar_type};
+use super::inspect::{TensorMeta, scalar_type};
 use super::mapping::{self, Mapping};
 use super::{Status, new_tensor};
 use crate::error::{Error, ErrorKind, Result};
@@ -54,7 +54,7 @@ unsafe impl Sync for Block {}
 #[derive(Clone, Copy)]
 pub(crate) enum Form<'a> {
     /// Those of this dense tensor.
-    Like(&'a Facts<'a>),
+    Like(&'a TensorMeta<'a>),
     RowMajor(&'a [i64]),
 }
 
@@ -62,7 +62,7 @@ impl Form<'_> {
     /// Saturates, so that no allocation can satisfy an absurd shape.
     pub fn elements(self) -> usize {
         match self {
-            Self::Like(facts) => facts.elements as usize,
+            Self::Like(meta) => meta.elements as usize,
             Self::RowMajor(sizes) => {
                 sizes.iter().fold(1, |n, &size| n.saturating_mul(size as usize))
             }
@@ -125,9 +125,9 @@ impl Block {
         let bytes = form.elements().saturating_mul(width);
         assert!(offset.is_multiple_of(width) && offset.saturating_add(bytes) <= self.len);
         let (sizes, strides) = match form {
-            Form::Like(facts) => {
-                assert!(facts.dense);
-                (facts.sizes(), facts.strides().as_ptr())
+            Form::Like(meta) => {
+                assert!(meta.dense);
+                (meta.sizes(), meta.strides().as_ptr())
             }
             Form::RowMajor(sizes) => {
                 assert!(sizes.iter().all(|&size| size >= 0));

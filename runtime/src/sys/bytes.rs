@@ -9,7 +9,7 @@ use std::{fs::File, io, marker::PhantomData, ops::Range, ptr};
 
 use tch::Kind;
 
-use super::inspect::{Facts, Id, scalar_type};
+use super::inspect::{Id, TensorMeta, scalar_type};
 use super::{RawDevice, Status, check};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -38,7 +38,7 @@ fn not_host_memory() -> Error {
     Error::new(ErrorKind::Invalid, "the tensor's elements are not one run of host memory")
 }
 
-impl<'a> Facts<'a> {
+impl<'a> TensorMeta<'a> {
     /// The elements of a dense host tensor, in the order of its strides.
     pub fn bytes(&self) -> Result<Bytes<'a>> {
         let len = self.elements as usize * self.kind()?.elt_size_in_bytes();

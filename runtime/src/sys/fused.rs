@@ -6,17 +6,17 @@ use std::{marker::PhantomData, ops::Range};
 use tch::Kind;
 use torch_sys::C_tensor;
 
-use super::inspect::{Facts, Id};
+use super::inspect::{Id, TensorMeta};
 use super::{Status, check, number, threads};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
 unsafe extern "C" {
     fn tt_fused_step(
-        rule: *const Rule,
+        rule: *const Hyperparameters,
         step: i64,
         counter: *const C_tensor,
-        rows: *const Row,
+        rows: *const KernelOperands,
         count: usize,
     ) -> Status;
 }
@@ -42,7 +42,7 @@ pub(crate) enum Method {
 /// An update rule, with PyTorch's names for its settings. Each method reads only its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]
-pub(crate) struct Rule {
+pub(crate) struct Hyperparameters {
     pub lr: f64,
     pub weight_decay: f64,
     pub beta1: f64,
@@ -53,9 +53,9 @@ pub(crate) struct Rule {
     pub method: Method,
     pub nesterov: bool,
 }
-assert_layout!(Rule: 64, beta1: 16, eps: 32, dampening: 48, method: 56, nesterov: 57);
+assert_layout!(Hyperparameters: 64, beta1: 16, eps: 32, dampening: 48, method: 56, nesterov: 57);
 
-impl Rule {
+impl Hyperparameters {
     /// How many tensors of state the rule keeps for a parameter.
     pub fn buffers(&self) -> usize {
         if self.method == Method::Sgd { usize::from(self.momentum != 0.0) } else { 2 }
@@ -64,16 +64,16 @@ impl Rule {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Row {
+struct KernelOperands {
     tensors: [Id; 4],
     elements: usize,
 }
-assert_layout!(Row: 40, elements: 32);
+assert_layout!(KernelOperands: 40, elements: 32);
 
 /// A parameter, its gradient and its state, which the kernel can take as they are.
 #[derive(Clone, Copy)]
 pub(crate) struct Checked<'a> {
-    row: Row,
+    row: KernelOperands,
     buffers: usize,
     kind: Kind,
     device: AnyDevice,
@@ -84,27 +84,27 @@ impl<'a> Checked<'a> {
     /// `None` unless the tensors are plain runs of `f32` or `f64` that agree in length, dtype and
     /// device, and suit `rule`.
     pub fn new<'f>(
-        tensors: impl Iterator<Item = &'f Facts<'a>> + Clone,
-        rule: &Rule,
+        tensors: impl Iterator<Item = &'f TensorMeta<'a>> + Clone,
+        rule: &Hyperparameters,
     ) -> Option<Self>
     where
         'a: 'f,
     {
         let first = tensors.clone().next()?;
         let (kind, device, buffers) = (first.kind().ok()?, first.device().ok()?, rule.buffers());
-        let fits = |facts: &Facts<'_>| {
-            facts.contiguous
-                && (facts.elements, facts.scalar_type, facts.device)
+        let fits = |meta: &TensorMeta<'_>| {
+            meta.contiguous
+                && (meta.elements, meta.scalar_type, meta.device)
                     == (first.elements, first.scalar_type, first.device)
-                && (facts.offset + facts.elements) * kind.elt_size_in_bytes() as i64
-                    <= facts.storage_bytes
+                && (meta.offset + meta.elements) * kind.elt_size_in_bytes() as i64
+                    <= meta.storage_bytes
         };
         let usable = tensors.clone().count() == 2 + buffers
             && matches!(kind, Kind::Float | Kind::Double)
             && tensors.clone().all(fits);
-        let mut ids = tensors.map(|facts| facts.id);
+        let mut ids = tensors.map(|meta| meta.id);
         let ids = std::array::from_fn(|_| ids.next().unwrap_or(0));
-        let row = Row { tensors: ids, elements: first.elements as usize };
+        let row = KernelOperands { tensors: ids, elements: first.elements as usize };
         usable.then_some(Self { row, buffers, kind, device, tensors: PhantomData })
     }
 }
@@ -127,14 +127,14 @@ impl StepNumber {
 }
 
 /// Parameters of one dtype on one device that take the same step.
-pub(crate) struct Batch<'a> {
-    rule: Rule,
+pub(crate) struct TensorLists<'a> {
+    rule: Hyperparameters,
     first: Option<Checked<'a>>,
-    rows: Vec<Row>,
+    rows: Vec<KernelOperands>,
 }
 
-impl<'a> Batch<'a> {
-    pub fn new(rule: Rule) -> Self {
+impl<'a> TensorLists<'a> {
+    pub fn new(rule: Hyperparameters) -> Self {
         Self { rule, first: None, rows: Vec::new() }
     }
 
@@ -153,7 +153,7 @@ impl<'a> Batch<'a> {
     pub fn run(self, &StepNumber { step, device, tensor: ref counter }: &StepNumber) -> Result<()> {
         let Self { rule, first, rows } = self;
         assert!(first.is_none_or(|first| first.device == device));
-        let call = |rows: &[Row], counter: &tch::Tensor| {
+        let call = |rows: &[KernelOperands], counter: &tch::Tensor| {
             if rows.is_empty() {
                 return Ok(());
             }
@@ -163,7 +163,7 @@ impl<'a> Batch<'a> {
                 tt_fused_step(&rule, step, counter.as_ptr(), rows.as_ptr(), rows.len())
             })
         };
-        let (small, large): (Vec<Row>, Vec<Row>) =
+        let (small, large): (Vec<KernelOperands>, Vec<KernelOperands>) =
             rows.into_iter().partition(|row| device.is_cpu() && row.elements < LARGE);
         call(&large, counter)?;
         let mut cost = 0;
@@ -171,7 +171,7 @@ impl<'a> Batch<'a> {
             cost = if cost < TASK { cost + row.elements + OVERHEAD } else { 0 };
             cost > 0
         });
-        let mut tasks: Vec<&[Row]> = tasks.collect();
+        let mut tasks: Vec<&[KernelOperands]> = tasks.collect();
         // A lone task would run outside the pool, where each of its tensors wakes the threads anew.
         if tasks.len() == 1 && small.len() > 2 {
             tasks = small.chunks(small.len().div_ceil(2)).collect();
@@ -183,7 +183,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-impl Facts<'_> {
+impl TensorMeta<'_> {
     /// The addresses from a strided tensor's first element to the end of its last.
     pub fn addresses(&self) -> Result<Range<usize>> {
         let reach =

@@ -33,7 +33,7 @@ unsafe extern "C" {
     fn tt_group_reduce(
         group: *mut c_void,
         tensors: *const *const C_tensor,
-        operations: *const Operation,
+        operations: *const ReduceOp,
         count: usize,
     ) -> Status;
     fn tt_group_broadcast(group: *mut c_void, tensor: *const C_tensor, root: c_int) -> Status;
@@ -91,7 +91,7 @@ impl Store {
 /// The numbers are those of `c10d::ReduceOp`.
 #[derive(Clone, Copy)]
 #[repr(u8)]
-pub(crate) enum Operation {
+pub(crate) enum ReduceOp {
     Sum = 0,
     Min = 3,
     Max = 4,
@@ -132,7 +132,7 @@ impl Group {
     }
 
     /// Replaces each contiguous host tensor with its reduction over the ranks.
-    pub fn reduce(&mut self, tensors: &[(tch::Tensor, Operation)]) -> Result<()> {
+    pub fn reduce(&mut self, tensors: &[(tch::Tensor, ReduceOp)]) -> Result<()> {
         let (pointers, operations): (Vec<_>, Vec<_>) =
             tensors.iter().map(|(tensor, operation)| (tensor.as_ptr(), *operation)).unzip();
         // SAFETY: the group is never freed, and both lists have that many items.

@@ -14,7 +14,7 @@ use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
-    fn tt_inspect(tensor: *const C_tensor, fields: *mut Fields<'_>) -> Status;
+    fn tt_inspect(tensor: *const C_tensor, fields: *mut RawMeta<'_>) -> Status;
 }
 
 /// Sizes or strides. Up to six need no allocation.
@@ -25,8 +25,8 @@ pub(crate) type Id = usize;
 
 /// What libtorch knew about a tensor when it was inspected. All zero for an undefined one.
 #[derive(Clone, Copy)]
-pub(crate) struct Facts<'a> {
-    fields: Fields<'a>,
+pub(crate) struct TensorMeta<'a> {
+    fields: RawMeta<'a>,
     /// Copies, since another handle can resize the tensor: the sizes, and from `INLINE` on the strides.
     dims: [i64; 2 * INLINE],
     /// The same for more axes than fit there.
@@ -35,10 +35,10 @@ pub(crate) struct Facts<'a> {
 
 const INLINE: usize = 6;
 
-/// The part of [`Facts`] that the bridge writes.
+/// The part of [`TensorMeta`] that the bridge writes.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Fields<'a> {
+pub(crate) struct RawMeta<'a> {
     /// Equal for all handles on one tensor.
     pub id: Id,
     /// Equal for all views of one storage. 0 unless `strided`.
@@ -77,18 +77,18 @@ pub(crate) struct Fields<'a> {
     tensor: PhantomData<&'a tch::Tensor>,
 }
 assert_layout!(
-    Fields<'_>: 112, note: 24, sizes: 40, rank: 56, storage_bytes: 80, version: 88, device: 96,
+    RawMeta<'_>: 112, note: 24, sizes: 40, rank: 56, storage_bytes: 80, version: 88, device: 96,
     strided: 99, trainable: 102, cut_off: 105
 );
 
 // SAFETY: its raw pointers are followed only by `inspect`, by `Bytes` after a check, and to a note.
-unsafe impl Sync for Fields<'_> {}
+unsafe impl Sync for RawMeta<'_> {}
 
-impl<'a> Deref for Facts<'a> {
-    type Target = Fields<'a>;
+impl<'a> Deref for TensorMeta<'a> {
+    type Target = RawMeta<'a>;
 
     #[inline]
-    fn deref(&self) -> &Fields<'a> {
+    fn deref(&self) -> &RawMeta<'a> {
         &self.fields
     }
 }
@@ -139,8 +139,8 @@ pub(super) fn scalar_type(kind: Kind) -> i8 {
 
 /// Reads `tensor`'s metadata in one call.
 #[inline]
-pub(crate) fn inspect(tensor: &tch::Tensor) -> Result<Facts<'_>> {
-    let mut fields = MaybeUninit::<Fields<'_>>::uninit();
+pub(crate) fn inspect(tensor: &tch::Tensor) -> Result<TensorMeta<'_>> {
+    let mut fields = MaybeUninit::<RawMeta<'_>>::uninit();
     // SAFETY: the pointer is to a live `at::Tensor`, and the bridge initialises all of `fields`. The
     // tensor has `rank` values at each pointer that is not null.
     let (fields, [sizes, strides]) = unsafe {
@@ -152,14 +152,14 @@ pub(crate) fn inspect(tensor: &tch::Tensor) -> Result<Facts<'_>> {
         };
         (fields, [dims(fields.sizes), dims(fields.strides)])
     };
-    let mut facts = Facts { fields, dims: [0; 2 * INLINE], long: None };
+    let mut meta = TensorMeta { fields, dims: [0; 2 * INLINE], long: None };
     if sizes.len() > INLINE {
-        facts.long = Some(intern([sizes.into(), strides.into()]));
+        meta.long = Some(intern([sizes.into(), strides.into()]));
     } else {
-        facts.dims[..sizes.len()].copy_from_slice(sizes);
-        facts.dims[INLINE..][..strides.len()].copy_from_slice(strides);
+        meta.dims[..sizes.len()].copy_from_slice(sizes);
+        meta.dims[INLINE..][..strides.len()].copy_from_slice(strides);
     }
-    Ok(facts)
+    Ok(meta)
 }
 
 /// A copy that lasts, made once for each of the few layouts with so many axes.
@@ -172,10 +172,15 @@ fn intern(dims: [Vec<i64>; 2]) -> &'static [Vec<i64>; 2] {
     lasting
 }
 
-impl<'a> Facts<'a> {
+impl<'a> TensorMeta<'a> {
     /// False for `tch::Tensor::new()` and for an absent gradient.
     pub fn defined(&self) -> bool {
         self.id != 0
+    }
+
+    /// Equal for tensors that may share elements: the storage, or for a sparse tensor its own id.
+    pub fn memory(&self) -> Id {
+        if self.strided { self.storage } else { self.id }
     }
 
     #[inline]

@@ -17,12 +17,12 @@ pub(crate) mod backend;
 pub(crate) mod block;
 pub(crate) mod bytes;
 pub(crate) mod exit;
-pub(crate) mod frozen;
 pub(crate) mod fused;
 pub(crate) mod generator;
 #[cfg(feature = "distributed")]
 pub(crate) mod group;
 pub(crate) mod inspect;
+pub(crate) mod link;
 pub(crate) mod mapping;
 pub(crate) mod note;
 pub(crate) mod number;

@@ -8,7 +8,7 @@ use std::{mem::ManuallyDrop, ptr};
 use smallvec::SmallVec;
 use torch_sys::C_tensor;
 
-use super::inspect::{Facts, inspect};
+use super::inspect::{TensorMeta, inspect};
 use super::{Status, check};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -125,8 +125,12 @@ impl Note {
 }
 
 /// Notes that the new parameter `copy` is a copy of `original`.
-pub(crate) fn link(copy: &tch::Tensor, original: &tch::Tensor, facts: &Facts<'_>) -> Result<()> {
-    let note = facts.note().map_or_else(|| attach(original, Note::default()), Ok)?;
+pub(crate) fn link(
+    copy: &tch::Tensor,
+    original: &tch::Tensor,
+    meta: &TensorMeta<'_>,
+) -> Result<()> {
+    let note = meta.note().map_or_else(|| attach(original, Note::default()), Ok)?;
     // SAFETY: every `Note` that a tensor carries is in an `Arc`, of which this takes no count.
     let shared = ManuallyDrop::new(unsafe { Arc::from_raw(ptr::from_ref(note)) });
     let mut originals = SmallVec::from_buf([Arc::downgrade(&shared)]);

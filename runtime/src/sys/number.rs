@@ -93,6 +93,7 @@ operations! {
     masked_fill = atg_masked_fill(x, mask; n);
     masked_fill_in_place = atg_masked_fill_(x, mask; n);
     full_like = atg_full_like(x; n);
+    lerp_in_place = atg_lerp_(x, end; weight);
     fill = atg_fill_(x; n);
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use rustc_hash::FxHashSet;
 
-use super::inspect::{Facts, Id};
+use super::inspect::{Id, TensorMeta};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) type Storages = Arc<FxHashSet<Id>>;
@@ -30,7 +30,7 @@ impl Drop for ReadOnly {
     }
 }
 
-impl Facts<'_> {
+impl TensorMeta<'_> {
     /// Fails if the tensor is on a protected storage.
     pub fn expect_writable(&self) -> Result<()> {
         let protected = PROTECTED.read().unwrap_or_else(PoisonError::into_inner);

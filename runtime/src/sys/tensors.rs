@@ -3,7 +3,7 @@
 use tch::Kind;
 use torch_sys::C_tensor;
 
-use super::inspect::{Facts, Id, scalar_type};
+use super::inspect::{Id, TensorMeta, scalar_type};
 use super::{Status, check, new_tensor};
 use crate::error::Result;
 
@@ -16,7 +16,7 @@ unsafe extern "C" {
     fn tt_largest_magnitudes(tensors: *const *const C_tensor, count: usize, out: Out) -> Status;
 }
 
-impl Facts<'_> {
+impl TensorMeta<'_> {
     /// A vector of `kind` on this tensor's storage, unknown to autograd. `offset` counts elements
     /// of `kind` from the storage's start.
     pub fn alias(&self, kind: Kind, offset: usize, length: usize) -> Result<tch::Tensor> {
@@ -48,7 +48,7 @@ pub(crate) fn pinned(len: usize) -> Result<tch::Tensor> {
 /// As `empty_strided` on a card, for a tensor that several streams will use. Unlike libtorch's own,
 /// it can be dropped after a kernel has failed.
 pub(crate) fn empty_for_streams(
-    like: &Facts<'_>,
+    like: &TensorMeta<'_>,
     place: (Kind, tch::Device),
 ) -> Result<tch::Tensor> {
     let tensor = tch::Tensor::f_empty_strided(like.sizes(), like.strides(), place)?;

@@ -11,6 +11,7 @@ use crate::sys::autograd::{gradient, recording};
 use crate::sys::inspect::inspect;
 
 /// Runs `body` without recording gradients on this thread, and restores the mode even on a panic.
+#[doc(alias("inference_mode"))]
 pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
     recording(false, body)
 }
@@ -45,12 +46,12 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     #[track_caller]
     pub fn grad(&self) -> Option<Self> {
         let read = run("grad", &[&self.handle], || {
-            let facts = inspect(self.as_tch())?;
-            if let Some(note) = facts.note() {
+            let meta = inspect(self.as_tch())?;
+            if let Some(note) = meta.note() {
                 note.set_independent();
                 note.expect_shown()?;
             }
-            gradient(self.as_tch(), &facts)
+            gradient(self.as_tch(), &meta)
         });
         read.or_panic().map(|gradient| Self::assume(gradient, self.handle.device))
     }

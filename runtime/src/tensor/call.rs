@@ -24,7 +24,7 @@ pub(super) fn run<R>(name: &str, inputs: &[&Handle], op: impl FnOnce() -> Result
         None => op(),
         Some(pair) => Err(different_devices(pair[0].device, pair[1].device)),
     };
-    result.map_err(|error| in_operation(&error, name, inputs))
+    result.map_err(|error| in_operation(error, name, inputs))
 }
 
 /// As [`run`], for an operation whose result has the type asked for. `inputs` is not empty.
@@ -46,10 +46,10 @@ pub(super) fn apply<S: Shape, T: DType, D: Device>(
 
 /// Checks that `tensor` has the shape `S`, and casts it if it lacks the dtype `T`.
 pub(super) fn conform<S: Shape, T: DType>(tensor: tch::Tensor) -> Result<tch::Tensor> {
-    let facts = inspect(&tensor)?;
-    expect_shape::<S>(facts.sizes())?;
+    let meta = inspect(&tensor)?;
+    expect_shape::<S>(meta.sizes())?;
     match T::KIND {
-        Some(kind) if kind != facts.kind()? => Ok(tensor.f_to_kind(kind)?),
+        Some(kind) if kind != meta.kind()? => Ok(tensor.f_to_kind(kind)?),
         _ => Ok(tensor),
     }
 }
@@ -116,17 +116,17 @@ pub(super) fn dtype_error(left: &tch::Tensor, right: &tch::Tensor) -> Option<Err
 
 #[cold]
 fn different_devices(a: AnyDevice, b: AnyDevice) -> Error {
-    Error::new(ErrorKind::Device, format!("tensors are on different devices: `{a}` and `{b}`"))
+    Error::between(a, b, format!("tensors are on different devices: `{a}` and `{b}`"))
 }
 
 #[cold]
-fn in_operation(error: &Error, name: &str, inputs: &[&Handle]) -> Error {
+fn in_operation(error: Error, name: &str, inputs: &[&Handle]) -> Error {
     const SHOWN: usize = 8;
     let mut shown: Vec<_> = inputs.iter().take(SHOWN).map(ToString::to_string).collect();
     if inputs.len() > SHOWN {
         shown.push(format!("{} more", inputs.len() - SHOWN));
     }
-    Error::new(error.kind(), format!("{error}, in `{name}` of {}", shown.join(" and ")))
+    error.reworded(|text| format!("{text}, in `{name}` of {}", shown.join(" and ")))
 }
 
 /// As in `[2, 3] f32 on cpu`.

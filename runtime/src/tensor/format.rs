@@ -7,8 +7,8 @@ use tch::TchError;
 use super::Tensor;
 use crate::device::Device;
 use crate::dtype::{self, DType};
-use crate::parameter::Parameter;
 use crate::shape::Shape;
+use crate::tensor::Parameter;
 
 /// A tensor with more elements than this shows only the ends of its long axes.
 const FULL_UP_TO: usize = 1000;

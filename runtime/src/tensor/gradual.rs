@@ -70,11 +70,14 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         let found = self.handle.device;
         let refusal = match E::PLACEMENT {
             Placement::Fixed(expected) if expected != found => {
-                format!("expected a tensor on {expected}, found one on {found}: move it first")
+                let message =
+                    format!("expected a tensor on {expected}, found one on {found}: move it first");
+                return Err(Error::between(expected, found, message));
             }
-            Placement::Scoped => "only a replica's own device value names it: move the tensor \
+            Placement::Scoped => {
+                "only a replica's own device value names it: move the tensor \
                                   there, or use `narrow_shape` and `narrow_dtype`"
-                .into(),
+            }
             _ => {
                 return Tensor::from_tch_on(
                     self.handle.tch.shallow_clone(),
@@ -105,6 +108,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// The elements with the dtype `U`, for use in a forward pass. It copies only if it converts.
     #[inline]
     #[track_caller]
+    #[doc(alias("to_kind", "type_as"))]
     pub fn cast<U: DType>(&self) -> Tensor<S, U, D> {
         self.unary("cast", |x| x.f_to_kind(U::KIND.map_or_else(|| x.f_kind(), Ok)?))
     }

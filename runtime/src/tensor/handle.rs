@@ -16,6 +16,18 @@ use crate::sys::sizes::sizes;
 /// A libtorch tensor whose shape `S`, dtype `T` and device `D` are in its type.
 ///
 /// Each may be dynamic instead, and is by default, so a bare `Tensor` can hold anything.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// let x = Tensor::<shape![Batch, 3], f32, _>::ones_sized([8, 3], Cpu);
+/// let y: Tensor<shape![Batch, 2], f32, Cpu> = x.matmul(&Tensor::<S2<3, 2>, f32, _>::ones(Cpu));
+/// assert_eq!(y.sum().item(), 48.0);
+/// ```
+///
+/// # Panics
+/// A mistake that the types show does not compile. Any other, such as dynamic sizes that disagree, panics
+/// at your line with the operands' shapes. The `try_` methods return the error instead.
 #[must_use]
 #[repr(transparent)]
 pub struct Tensor<S: Shape = AnyShape, T: DType = AnyDType, D: Device = AnyDevice> {
@@ -54,15 +66,15 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// As [`from_tch`](Self::from_tch), for a tensor that must already be on `device`.
     pub fn from_tch_on(tensor: tch::Tensor, device: D) -> Result<Self> {
         let device = device.to_any().check_index()?;
-        let facts = inspect(&tensor)?;
-        if !facts.defined() {
+        let meta = inspect(&tensor)?;
+        if !meta.defined() {
             return Err(Error::new(
                 ErrorKind::Invalid,
                 "expected a tensor, found an undefined one",
             ));
         }
-        expect_shape::<S>(facts.sizes())?;
-        let kind = facts.kind()?;
+        expect_shape::<S>(meta.sizes())?;
+        let kind = meta.kind()?;
         if let Some(expected) = T::KIND.filter(|&expected| expected != kind) {
             let (expected, found) = (dtype::name(expected), dtype::name(kind));
             return Err(Error::new(
@@ -70,11 +82,11 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
                 format!("expected dtype {expected}, found {found}"),
             ));
         }
-        let found = facts.device()?;
+        let found = meta.device()?;
         if found != device && !(found.is_cpu() && device.is_cpu()) {
             let message =
                 format!("expected a tensor on {device}, found one on {found}: move it first");
-            return Err(Error::new(ErrorKind::Device, message));
+            return Err(Error::between(device, found, message));
         }
         Ok(Self::assume(tensor, device))
     }
@@ -121,6 +133,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     }
 
     /// The dtype, as tch names it.
+    #[doc(alias("kind"))]
     pub fn dtype(&self) -> tch::Kind {
         self.handle.tch.kind()
     }

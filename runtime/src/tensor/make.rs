@@ -50,7 +50,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
             .and_then(|()| op(sizes, (kind, device.into())).map_err(Into::into));
         made.map(|tensor| Self::assume(tensor, device)).map_err(|error| {
             let place = format!("in `{name}` of {sizes:?} {} on {device}", dtype::name(kind));
-            Error::new(error.kind(), format!("{error}, {place}"))
+            error.reworded(|text| format!("{text}, {place}"))
         })
     }
 }

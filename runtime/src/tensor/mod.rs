@@ -4,6 +4,7 @@
 mod call;
 mod handle;
 pub(crate) mod operand;
+mod parameter;
 
 // Making, reading and retyping.
 pub(crate) mod data;
@@ -29,4 +30,5 @@ mod reshape;
 pub use autograd::no_grad;
 pub(crate) use handle::Handle;
 pub use handle::Tensor;
+pub use parameter::Parameter;
 pub use random::{Generator, manual_seed};

@@ -8,9 +8,9 @@ use crate::device::same::SameDevice;
 use crate::dtype::promote::Promote;
 use crate::dtype::{DType, Number};
 use crate::error::{Error, Result};
-use crate::parameter::Parameter;
 use crate::shape::Shape;
 use crate::shape::broadcast::Broadcast;
+use crate::tensor::Parameter;
 
 /// What combines elementwise with a `Tensor<S, T, D>`: a tensor or a parameter, by value or by
 /// reference, an `f64` or an `i64`.

@@ -8,9 +8,9 @@ use super::operand::{Operand, Value, explain};
 use crate::device::Device;
 use crate::dtype::{DType, Float, Number, Numeric};
 use crate::error::Result;
-use crate::parameter::Parameter;
 use crate::shape::Shape;
 use crate::sys::{inspect::inspect, number};
+use crate::tensor::Parameter;
 
 /// Calls `$each!` with each way of writing a tensor of dtype `$dtype`, after the other arguments.
 macro_rules! for_each_form {

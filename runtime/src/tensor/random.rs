@@ -50,12 +50,14 @@ impl Generator {
     }
 
     /// Where it is now, in the bytes of PyTorch's `get_rng_state`.
+    #[doc(alias("get_rng_state"))]
     pub fn state(self) -> Result<Tensor<(Dyn,), u8, Cpu>> {
         deferred::catch_up();
         Tensor::from_tch(generator::state(self.0)?)
     }
 
     /// Goes back to a [`state`](Self::state). That of another kind of device is an error.
+    #[doc(alias("set_rng_state"))]
     pub fn set_state(self, state: &Tensor<(Dyn,), u8, Cpu>) -> Result<()> {
         deferred::catch_up();
         generator::set_state(self.0, &state.as_tch().f_contiguous()?).map_err(|error| {

@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::shape::length::saturate;
-use crate::shape::plan::{Origin, Plan, RANK, Refusal};
+use crate::shape::plan::{Origin, RANK, Refusal, ReshapePlan};
 use crate::shape::target::Target;
 use crate::shape::text::Text;
 use crate::shape::{self, AnyShape, AxisSpec, Dyn, Shape, check};
@@ -21,9 +21,9 @@ pub(super) fn elements(sizes: &[i64]) -> i64 {
 }
 
 /// The plan for reshaping `S` into `R`, unless `R` is `AnyShape`.
-const fn plan<S: Shape, R: Shape>(given: [bool; RANK]) -> Option<Result<Plan, Refusal>> {
+const fn plan<S: Shape, R: Shape>(given: [bool; RANK]) -> Option<Result<ReshapePlan, Refusal>> {
     match R::AXES {
-        Some(to) => Some(Plan::new(S::AXES, to, given)),
+        Some(to) => Some(ReshapePlan::new(S::AXES, to, given)),
         None => None,
     }
 }
@@ -42,7 +42,7 @@ pub(super) fn sizes_for<R: Shape>(count: i64) -> Result<Dims> {
 /// The lengths of `R`'s axes by `plan`, for a tensor with the shape `S` and the sizes `old`.
 #[inline]
 fn infer_sizes<S: Shape, R: Shape>(
-    plan: Option<&Result<Plan, Refusal>>,
+    plan: Option<&Result<ReshapePlan, Refusal>>,
     old: &[i64],
     lengths: &[Option<usize>; RANK],
 ) -> Result<Dims> {
@@ -131,6 +131,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// ```
     #[inline]
     #[track_caller]
+    #[doc(alias("view"))]
     pub fn reshape<R: Shape>(&self, to: Target<S, R>) -> Tensor<R, T, D> {
         if to.lengths == [None; RANK] {
             return self.try_reshape().or_panic();

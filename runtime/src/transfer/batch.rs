@@ -5,28 +5,28 @@ use tch::Kind;
 
 use super::host::{self, Cast, Fill, Source};
 use super::overflow::can_overflow;
-use super::packing::{self, Place};
+use super::packing::{self, Allocation};
+use super::request::Destination;
 use super::ring::Ring;
 use super::staged::{self, OnCard};
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::block::Form;
-use crate::sys::inspect::{Facts, inspect};
+use crate::sys::inspect::{TensorMeta, inspect};
 use crate::sys::stream::Stream;
 use crate::sys::{tensors, threads};
-use crate::tree::Order;
 
 /// A new tensor to make as a copy of a dense one, with its strides.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
-    source: &'a Facts<'a>,
-    lane: Lane,
+    source: &'a TensorMeta<'a>,
+    direction: Direction,
     trainable: bool,
 }
 
 /// Jobs that agree in these are copied together.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Lane {
+struct Direction {
     from: AnyDevice,
     to: AnyDevice,
     cast: Cast,
@@ -38,20 +38,24 @@ struct Lane {
 pub(super) type Tensors = SmallVec<[tch::Tensor; 4]>;
 
 impl<'a> Job<'a> {
-    pub fn new(source: &'a Facts<'a>, order: Order, trainable: bool) -> Result<Self> {
+    pub fn new(
+        source: &'a TensorMeta<'a>,
+        destination: Destination,
+        trainable: bool,
+    ) -> Result<Self> {
         let from = source.kind()?;
-        let lane = Lane {
+        let direction = Direction {
             from: source.device()?,
             // Logical CPUs are one memory, so replicas on several of them are one batch.
-            to: if order.device.is_cpu() { AnyDevice::Cpu(0) } else { order.device },
-            cast: Cast { from, to: order.kind.unwrap_or(from) },
-            background: order.background,
+            to: if destination.device.is_cpu() { AnyDevice::Cpu(0) } else { destination.device },
+            cast: Cast { from, to: destination.kind.unwrap_or(from) },
+            background: destination.background,
         };
-        Ok(Self { source, lane, trainable })
+        Ok(Self { source, direction, trainable })
     }
 
     fn result_bytes(&self) -> usize {
-        (self.source.elements as usize).saturating_mul(self.lane.cast.to.elt_size_in_bytes())
+        (self.source.elements as usize).saturating_mul(self.direction.cast.to.elt_size_in_bytes())
     }
 }
 
@@ -71,60 +75,64 @@ pub(super) struct Copies {
 
 /// Makes the jobs' tensors. When it returns, no copy is in flight.
 pub(super) fn run(jobs: &[Job<'_>]) -> Result<Copies> {
-    let mut lanes = SmallVec::<[Lane; 4]>::new();
+    let mut directions = SmallVec::<[Direction; 4]>::new();
     for job in jobs {
-        if !lanes.contains(&job.lane) {
-            lanes.push(job.lane);
+        if !directions.contains(&job.direction) {
+            directions.push(job.direction);
         }
     }
-    if let [Lane { from: AnyDevice::Cpu(_), to: AnyDevice::Cpu(_), .. }] = lanes[..] {
+    if let [Direction { from: AnyDevice::Cpu(_), to: AnyDevice::Cpu(_), .. }] = directions[..] {
         return within_host(jobs);
     }
-    let jobs_of = |&lane: &Lane| jobs.iter().copied().filter(|job| job.lane == lane).collect();
-    let mut waiting: Vec<Vec<_>> = lanes.iter().map(jobs_of).collect();
-    let (mut results, mut in_range) = (Vec::with_capacity(lanes.len()), true);
+    let jobs_of = |&direction: &Direction| {
+        jobs.iter().copied().filter(|job| job.direction == direction).collect()
+    };
+    let mut waiting: Vec<Vec<_>> = directions.iter().map(jobs_of).collect();
+    let (mut results, mut in_range) = (Vec::with_capacity(directions.len()), true);
     Ring::run(|ring| {
         while !waiting.is_empty() {
             let mut together = vec![waiting.remove(0)];
             let replicas: Vec<_> =
                 waiting.extract_if(.., |other| are_replicas(&together[0], other)).collect();
             together.extend(replicas);
-            for (jobs, copies) in together.iter().zip(run_lanes(ring, &together)?) {
-                let Cast { from, to } = jobs[0].lane.cast;
+            for (jobs, copies) in together.iter().zip(run_directions(ring, &together)?) {
+                let Cast { from, to } = jobs[0].direction.cast;
                 in_range &= copies.in_range || !can_overflow(from, to);
-                results.push((jobs[0].lane, copies.tensors.into_iter()));
+                results.push((jobs[0].direction, copies.tensors.into_iter()));
             }
         }
         Ok(())
     })?;
-    let mut next = |job: &Job<'_>| results.iter_mut().find(|(lane, _)| *lane == job.lane)?.1.next();
+    let mut next = |job: &Job<'_>| {
+        results.iter_mut().find(|(direction, _)| *direction == job.direction)?.1.next()
+    };
     Ok(Copies { tensors: jobs.iter().filter_map(&mut next).collect(), in_range })
 }
 
-/// Whether two lanes take the same host elements to two cards.
+/// Whether two directions take the same host elements to two cards.
 fn are_replicas(a: &[Job<'_>], b: &[Job<'_>]) -> bool {
-    let (first, second) = (a[0].lane, b[0].lane);
+    let (first, second) = (a[0].direction, b[0].direction);
     let elements = |job: &Job<'_>| (job.source.storage, job.source.offset, job.source.elements);
     matches!(
         (first.from, first.to, second.to),
         (AnyDevice::Cpu(_), AnyDevice::Cuda(_), AnyDevice::Cuda(_))
-    ) && first == Lane { to: first.to, ..second }
+    ) && first == Direction { to: first.to, ..second }
         && a.iter().map(elements).eq(b.iter().map(elements))
 }
 
 /// Staging pays off from this many tensors, or from this many bytes.
 const STAGED: (usize, usize) = (4, 1 << 20);
 
-/// The tensors of one lane, or of several that [are replicas](are_replicas).
-fn run_lanes(ring: &mut Ring, lanes: &[Vec<Job<'_>>]) -> Result<Vec<Copies>> {
+/// The tensors of one direction, or of several that [are replicas](are_replicas).
+fn run_directions(ring: &mut Ring, directions: &[Vec<Job<'_>>]) -> Result<Vec<Copies>> {
     use AnyDevice::{Cpu, Cuda};
-    let jobs = &lanes[0];
-    let Lane { from, to, background, .. } = jobs[0].lane;
+    let jobs = &directions[0];
+    let Direction { from, to, background, .. } = jobs[0].direction;
     let few = jobs.len() < STAGED.0 && jobs.iter().all(|job| job.result_bytes() < STAGED.1);
     let tensors = match (from, to) {
         (Cpu(_), Cpu(_)) => return Ok(vec![within_host(jobs)?]),
         (Cpu(_), Cuda(card)) if background => vec![upload_in_background(ring, jobs, card)?],
-        (Cpu(_), Cuda(_)) if !few || lanes.len() > 1 => upload(ring, lanes)?,
+        (Cpu(_), Cuda(_)) if !few || directions.len() > 1 => upload(ring, directions)?,
         (Cuda(card), Cpu(_)) if !few => vec![download(ring, jobs, card)?],
         (Cuda(card), Cuda(_)) => vec![between_cards(ring, jobs, card)?],
         _ => vec![one_by_one(jobs)?],
@@ -133,19 +141,19 @@ fn run_lanes(ring: &mut Ring, lanes: &[Vec<Job<'_>>]) -> Result<Vec<Copies>> {
 }
 
 /// How many tensors a thread makes at a time.
-const ADOPTIONS: usize = 128;
+const TENSORS_PER_TASK: usize = 128;
 
 /// Puts each job's tensor on its place.
-fn adopt(jobs: &[Job<'_>], places: &[Place]) -> Result<Tensors> {
-    let tensor = |(job, place): (&Job<'_>, &Place)| {
-        place.tensor(job.lane.cast.to, Form::Like(job.source), job.trainable)
+fn make_tensors(jobs: &[Job<'_>], places: &[Allocation]) -> Result<Tensors> {
+    let tensor = |(job, place): (&Job<'_>, &Allocation)| {
+        place.tensor(job.direction.cast.to, Form::Like(job.source), job.trainable)
     };
-    if jobs.len() <= ADOPTIONS {
+    if jobs.len() <= TENSORS_PER_TASK {
         return jobs.iter().zip(places).map(tensor).collect();
     }
     // For small tensors, making them takes longer than copying them.
-    let mut made: Vec<_> = jobs.chunks(ADOPTIONS).map(|_| Vec::new()).collect();
-    let tasks = jobs.chunks(ADOPTIONS).zip(places.chunks(ADOPTIONS)).zip(&mut made);
+    let mut made: Vec<_> = jobs.chunks(TENSORS_PER_TASK).map(|_| Vec::new()).collect();
+    let tasks = jobs.chunks(TENSORS_PER_TASK).zip(places.chunks(TENSORS_PER_TASK)).zip(&mut made);
     threads::for_each(tasks.collect(), |((jobs, places), made), (): &mut ()| {
         *made = jobs.iter().zip(places).map(tensor).collect::<Result<_>>()?;
         Ok(())
@@ -161,13 +169,13 @@ fn within_host(jobs: &[Job<'_>]) -> Result<Copies> {
     for (job, place) in jobs.iter().zip(&places) {
         fills.push(Fill { to: place.bytes(), from: Source::Memory(job.source.bytes()?) });
     }
-    let infinite = host::fill(&fills, jobs[0].lane.cast)?;
-    Ok(Copies { tensors: adopt(jobs, &places)?, in_range: !infinite })
+    let infinite = host::fill(&fills, jobs[0].direction.cast)?;
+    Ok(Copies { tensors: make_tensors(jobs, &places)?, in_range: !infinite })
 }
 
 /// The jobs' tensors on their card, yet to be written, and the same as vectors.
 fn allocate(jobs: &[Job<'_>]) -> Result<(Tensors, OnCard)> {
-    let Lane { to, cast, background, .. } = jobs[0].lane;
+    let Direction { to, cast, background, .. } = jobs[0].direction;
     let empty = |&Job { source, trainable, .. }: &Job<'_>| {
         let tensor = match background {
             true => tensors::empty_for_streams(source, (cast.to, to.into()))?,
@@ -181,16 +189,16 @@ fn allocate(jobs: &[Job<'_>]) -> Result<(Tensors, OnCard)> {
         Ok((if trainable { tensor.f_set_requires_grad(true)? } else { tensor }, vector))
     };
     let (tensors, vectors) = jobs.iter().map(empty).collect::<Result<_>>()?;
-    Ok((tensors, (to.card().expect("the lane ends on a card"), vectors)))
+    Ok((tensors, (to.card().expect("the copy ends on a card"), vectors)))
 }
 
-fn upload<'a>(ring: &mut Ring, lanes: &[impl AsRef<[Job<'a>]>]) -> Result<Vec<Tensors>> {
-    let jobs = lanes[0].as_ref();
+fn upload<'a>(ring: &mut Ring, directions: &[impl AsRef<[Job<'a>]>]) -> Result<Vec<Tensors>> {
+    let jobs = directions[0].as_ref();
     let sources = jobs.iter().map(|job| job.source.bytes().map(Source::Memory));
     let sources = sources.collect::<Result<Vec<_>>>()?;
     let (tensors, cards) =
-        lanes.iter().map(|jobs| allocate(jobs.as_ref())).collect::<Result<_>>()?;
-    staged::upload(ring, &sources, cards, jobs[0].lane.cast)?;
+        directions.iter().map(|jobs| allocate(jobs.as_ref())).collect::<Result<_>>()?;
+    staged::upload(ring, &sources, cards, jobs[0].direction.cast)?;
     Ok(tensors)
 }
 
@@ -209,21 +217,27 @@ fn sources_as_vectors(jobs: &[Job<'_>]) -> Result<Vec<tch::Tensor>> {
 
 fn download(ring: &mut Ring, jobs: &[Job<'_>], card: usize) -> Result<Tensors> {
     let places = packing::place(jobs.iter().map(Job::result_bytes))?;
-    let targets: Vec<_> = places.iter().map(Place::bytes).collect();
-    staged::download(ring, (card, sources_as_vectors(jobs)?), &targets, jobs[0].lane.cast)?;
-    adopt(jobs, &places)
+    let targets: Vec<_> = places.iter().map(Allocation::bytes).collect();
+    staged::download(ring, (card, sources_as_vectors(jobs)?), &targets, jobs[0].direction.cast)?;
+    make_tensors(jobs, &places)
 }
 
 fn between_cards(ring: &mut Ring, jobs: &[Job<'_>], from: usize) -> Result<Tensors> {
     let (tensors, targets) = allocate(jobs)?;
-    staged::between_cards(ring, (from, sources_as_vectors(jobs)?), targets, jobs[0].lane.cast)?;
+    staged::between_cards(
+        ring,
+        (from, sources_as_vectors(jobs)?),
+        targets,
+        jobs[0].direction.cast,
+    )?;
     Ok(tensors)
 }
 
 /// libtorch's own copy, which blocks: for MPS, and for a few small tensors between the host and a card.
 fn one_by_one(jobs: &[Job<'_>]) -> Result<Tensors> {
-    let copy = |&Job { source, lane, trainable }: &Job<'_>| {
-        let flat = source.flat()?.f_to_device_(lane.to.into(), lane.cast.to, false, true)?;
+    let copy = |&Job { source, direction, trainable }: &Job<'_>| {
+        let flat =
+            source.flat()?.f_to_device_(direction.to.into(), direction.cast.to, false, true)?;
         let shaped = flat.f_as_strided(source.sizes(), source.strides(), 0)?;
         Ok(shaped.f_detach()?.f_set_requires_grad(trainable)?)
     };

@@ -57,6 +57,6 @@ impl Chunk {
 }
 
 fn slice(vector: &tch::Tensor, elements: Range<usize>) -> Result<tch::Tensor> {
-    let facts = inspect(vector)?;
-    facts.alias(facts.kind()?, facts.offset as usize + elements.start, elements.len())
+    let meta = inspect(vector)?;
+    meta.alias(meta.kind()?, meta.offset as usize + elements.start, elements.len())
 }

@@ -53,8 +53,9 @@ impl Source<'_> {
                 to.read_from(file, offset)?.map_err(|error| match error.kind() {
                     io::ErrorKind::UnexpectedEof => {
                         Error::new(ErrorKind::Io, "the file shrank while it was being read")
+                            .with_source(error)
                     }
-                    _ => Error::new(ErrorKind::Io, format!("the file could not be read: {error}")),
+                    _ => Error::io(error).within("the file could not be read"),
                 })
             }
         }

@@ -1,26 +1,31 @@
 //! The one engine behind moves, casts, replicas, scatters and loads.
 //!
-//! The upper half knows about models: [`settle`] finds the ties and overlaps among a value's
-//! leaves ([`plan`], [`overlap`]) and keeps them ([`joint`]). The lower half knows only runs of
-//! bytes: [`batch`] allocates the results ([`packing`]) and copies them within the host
-//! ([`host`]), or [`staged`] streams them to, from and between cards: in chunks ([`chunk`]), through
-//! pinned buffers ([`ring`]) and scratch memory on the card ([`card`]). What has gaps or a history
-//! goes through libtorch's own copy ([`strided`]).
+//! | Step | Modules |
+//! |---|---|
+//! | rebuild a value, and decide where each tensor goes | [`values`], [`request`] |
+//! | find the ties and overlapping views, and keep them | [`copy`], [`plan`], [`overlap`], [`views`] |
+//! | copy dense tensors as one batch | [`batch`]; on the host [`packing`] and [`host`] |
+//! | stream them to, from and between cards | [`staged`], [`chunk`], [`ring`], [`card`] |
+//! | leave to libtorch what has gaps or a history | [`strided`] |
+//! | write into tensors that exist, as a load does | [`mod@overwrite`] |
 
 mod batch;
 mod card;
 pub(crate) mod chunk;
+mod copy;
 mod host;
-mod joint;
+mod leaf;
 mod overflow;
 mod overlap;
 mod overwrite;
 mod packing;
 mod plan;
+mod request;
 mod ring;
-mod settle;
 mod staged;
 mod strided;
+mod values;
+mod views;
 
 pub(crate) use batch::read;
 pub(crate) use host::Source;
@@ -28,4 +33,6 @@ pub(crate) use overflow::{can_overflow, overflowing};
 pub(crate) use overlap::sweep;
 pub(crate) use overwrite::{Overwrite, assign, contradictions, overwrite, same_bits, writable};
 pub(crate) use packing::allocate;
-pub(crate) use settle::{Fault, settle};
+pub(crate) use request::{Copying, Request, Route};
+pub(crate) use values::{Transfer, transfer};
+pub(crate) use views::view_like;

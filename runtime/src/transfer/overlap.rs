@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::sys::inspect::{Dims, Facts};
+use crate::sys::inspect::{Dims, TensorMeta};
 
 /// Where a view's elements are in its storage, counted in elements of `width` bytes.
 #[derive(Clone, Debug)]
@@ -14,11 +14,11 @@ pub(super) struct View {
 }
 
 impl View {
-    pub fn of(facts: &Facts<'_>, width: usize) -> Self {
+    pub fn of(meta: &TensorMeta<'_>, width: usize) -> Self {
         Self {
-            offset: facts.offset,
-            sizes: facts.sizes().into(),
-            strides: facts.strides().into(),
+            offset: meta.offset,
+            sizes: meta.sizes().into(),
+            strides: meta.strides().into(),
             width: width as i64,
         }
     }

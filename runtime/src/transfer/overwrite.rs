@@ -1,5 +1,6 @@
 //! Writes new values into tensors that exist already, as a load does.
 
+use rustc_hash::FxHashSet;
 use tch::Kind;
 
 use super::host::{self, Cast, Fill, Source};
@@ -11,6 +12,7 @@ use crate::error::Result;
 use crate::sys::block::Block;
 use crate::sys::inspect::inspect;
 use crate::sys::{autograd, stream};
+use crate::tree::{Role, ties};
 
 /// Tensors of up to this many bytes are read together with their neighbours in the file.
 const SMALL: usize = 8 << 10;
@@ -28,23 +30,23 @@ pub(crate) struct Overwrite<'a> {
 
 /// Overwrites strided tensors in place, so that every tie and view sees the new values.
 pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
-    let mut lanes: Vec<((AnyDevice, Cast), Vec<&Overwrite<'_>>)> = Vec::new();
+    let mut directions: Vec<((AnyDevice, Cast), Vec<&Overwrite<'_>>)> = Vec::new();
     let mut indirect = Vec::new();
     for write in writes {
-        let facts = inspect(write.tensor)?;
-        facts.expect_writable()?;
-        let key = (facts.device()?, Cast { from: write.kind, to: facts.kind()? });
-        match lanes.iter_mut().find(|(lane, _)| *lane == key) {
-            _ if !facts.contiguous || key.0 == AnyDevice::Mps => indirect.push(write),
-            Some((_, lane)) => lane.push(write),
-            None => lanes.push((key, vec![write])),
+        let meta = inspect(write.tensor)?;
+        meta.expect_writable()?;
+        let key = (meta.device()?, Cast { from: write.kind, to: meta.kind()? });
+        match directions.iter_mut().find(|(direction, _)| *direction == key) {
+            _ if !meta.contiguous || key.0 == AnyDevice::Mps => indirect.push(write),
+            Some((_, direction)) => direction.push(write),
+            None => directions.push((key, vec![write])),
         }
     }
     writes.iter().try_for_each(|write| autograd::mark_written(write.tensor))?;
     Ring::run(|ring| {
-        lanes.into_iter().try_for_each(|((device, cast), lane)| match device.card() {
-            Some(card) => upload(ring, &lane, card, cast),
-            None => fill_host(&lane, cast),
+        directions.into_iter().try_for_each(|((device, cast), direction)| match device.card() {
+            Some(card) => upload(ring, &direction, card, cast),
+            None => fill_host(&direction, cast),
         })
     })?;
     indirect.into_iter().try_for_each(|write| {
@@ -107,14 +109,14 @@ pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
 /// which `to` is expanded is cut to one element, since libtorch refuses to write it. Windows that
 /// slide alike in both become the run that they cover.
 pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Tensor, tch::Tensor)> {
-    let facts = inspect(to)?;
+    let meta = inspect(to)?;
     let mut pair = (to.shallow_clone(), from.shallow_clone());
-    for (axis, (&stride, &size)) in (0..).zip(facts.strides().iter().zip(facts.sizes())) {
+    for (axis, (&stride, &size)) in (0..).zip(meta.strides().iter().zip(meta.sizes())) {
         if stride == 0 && size > 1 {
             pair = (pair.0.f_narrow(axis, 0, 1)?, pair.1.f_narrow(axis, 0, 1)?);
         }
     }
-    if facts.dense || !facts.strided || !inspect(from)?.strided {
+    if meta.dense || !meta.strided || !inspect(from)?.strided {
         return Ok(pair);
     }
     let mut views = [View::of(&inspect(&pair.0)?, 1), View::of(&inspect(&pair.1)?, 1)];
@@ -129,32 +131,36 @@ pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Ten
 /// The writes whose values would not survive, each with one that shares memory with it. That is
 /// itself where a tensor repeats its elements.
 pub(crate) fn contradictions(writes: &[Overwrite<'_>]) -> Result<Vec<(usize, usize)>> {
-    let mut by_storage = Vec::with_capacity(writes.len());
-    for (index, write) in writes.iter().enumerate() {
-        let facts = inspect(write.tensor)?;
-        by_storage.push((facts.storage, index, facts.dense));
-    }
-    by_storage.sort_unstable();
+    let metas = writes.iter().map(|write| inspect(write.tensor)).collect::<Result<Vec<_>>>()?;
+    let groups = ties::storage_groups(0..writes.len(), |index| (&metas[index], Role::Tensor));
+    let mut groups: Vec<Vec<_>> =
+        groups.iter().map(|group| group.iter().map(|member| member.index).collect()).collect();
+    let grouped: FxHashSet<_> = groups.iter().flatten().copied().collect();
+    // A tensor that is alone on its storage can still repeat its elements.
+    groups.extend(
+        (0..writes.len())
+            .filter(|index| !metas[*index].dense && !grouped.contains(index))
+            .map(|index| vec![index]),
+    );
     let mut found = Vec::new();
-    let families = by_storage.chunk_by(|a, b| a.0 == b.0);
-    for family in families.filter(|family| !matches!(family, [(_, _, true)])) {
-        let views = family.iter().map(|&(_, index, _)| writes[index].view());
+    for group in groups {
+        let views = group.iter().map(|&index| writes[index].view());
         let views = views.collect::<Result<Vec<_>>>()?;
         let repeats = |view: &View| view.is_expanded() || view.is_folded();
         let mut partners: Vec<_> =
-            views.iter().zip(family).map(|(view, own)| repeats(view).then_some(own.1)).collect();
+            views.iter().zip(&group).map(|(view, &own)| repeats(view).then_some(own)).collect();
         for (a, b) in overlapping_pairs(&views) {
-            (partners[a], partners[b]) = (Some(family[b].1), Some(family[a].1));
+            (partners[a], partners[b]) = (Some(group[b]), Some(group[a]));
         }
-        let suspects = family.iter().zip(partners).filter_map(|(own, other)| Some((own.1, other?)));
-        found.extend(rehearse(writes, suspects.collect())?);
+        let suspects = group.iter().zip(partners).filter_map(|(&own, other)| Some((own, other?)));
+        found.extend(find_clobbered_writes(writes, suspects.collect())?);
     }
     found.sort_unstable();
     Ok(found)
 }
 
 /// Tries out writes into one storage on scratch memory, and returns the `suspects` that lose.
-fn rehearse(
+fn find_clobbered_writes(
     writes: &[Overwrite<'_>],
     suspects: Vec<(usize, usize)>,
 ) -> Result<Vec<(usize, usize)>> {
@@ -163,10 +169,10 @@ fn rehearse(
     // Only the pages that the views touch are ever backed by memory.
     let scratch = tch::Tensor::f_empty([size], (Kind::Uint8, tch::Device::Cpu))?;
     let stand_in = |write: &Overwrite<'_>| -> Result<_> {
-        let facts = inspect(write.tensor)?;
-        let length = size as usize / facts.kind()?.elt_size_in_bytes();
-        let all = inspect(&scratch)?.alias(facts.kind()?, 0, length)?;
-        Ok(all.f_as_strided(facts.sizes(), facts.strides(), facts.offset)?)
+        let meta = inspect(write.tensor)?;
+        let length = size as usize / meta.kind()?.elt_size_in_bytes();
+        let all = inspect(&scratch)?.alias(meta.kind()?, 0, length)?;
+        Ok(all.f_as_strided(meta.sizes(), meta.strides(), meta.offset)?)
     };
     for &(index, _) in suspects.iter().rev() {
         assign(&stand_in(&writes[index])?, &writes[index].values()?)?;
@@ -190,13 +196,13 @@ pub(crate) fn same_bits(a: &tch::Tensor, b: &tch::Tensor) -> Result<bool> {
 
 impl Overwrite<'_> {
     fn view(&self) -> Result<View> {
-        let facts = inspect(self.tensor)?;
-        Ok(View::of(&facts, facts.kind()?.elt_size_in_bytes()))
+        let meta = inspect(self.tensor)?;
+        Ok(View::of(&meta, meta.kind()?.elt_size_in_bytes()))
     }
 
     /// The new elements, on the host.
     fn values(&self) -> Result<tch::Tensor> {
-        let facts = inspect(self.tensor)?;
-        batch::read(self.source, facts.sizes(), self.kind, facts.kind()?)
+        let meta = inspect(self.tensor)?;
+        batch::read(self.source, meta.sizes(), self.kind, meta.kind()?)
     }
 }

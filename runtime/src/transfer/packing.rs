@@ -23,13 +23,13 @@ const SMALL: usize = 64 << 10;
 const PAGED: usize = 32 << 20;
 
 /// One result's memory.
-pub(super) struct Place {
+pub(super) struct Allocation {
     block: Arc<Block>,
     offset: usize,
     len: usize,
 }
 
-impl Place {
+impl Allocation {
     pub fn bytes(&self) -> Bytes<'_> {
         self.block.bytes().slice(self.offset..self.offset + self.len)
     }
@@ -44,7 +44,9 @@ fn aligned(len: usize) -> usize {
 }
 
 /// Memory with any contents for results of these sizes in bytes.
-pub(super) fn place(sizes: impl Iterator<Item = usize> + Clone) -> Result<SmallVec<[Place; 4]>> {
+pub(super) fn place(
+    sizes: impl Iterator<Item = usize> + Clone,
+) -> Result<SmallVec<[Allocation; 4]>> {
     let total_from = |least| {
         sizes.clone().filter(|&len| len >= least).map(aligned).fold(0, usize::saturating_add)
     };
@@ -61,9 +63,9 @@ pub(super) fn place(sizes: impl Iterator<Item = usize> + Clone) -> Result<SmallV
     let place = |len| match &shared {
         Some((block, least)) if len >= *least => {
             end += aligned(len);
-            Ok(Place { block: Arc::clone(block), offset: end - aligned(len), len })
+            Ok(Allocation { block: Arc::clone(block), offset: end - aligned(len), len })
         }
-        _ => Ok(Place { block: Arc::new(Block::heap(len)?), offset: 0, len }),
+        _ => Ok(Allocation { block: Arc::new(Block::heap(len)?), offset: 0, len }),
     };
     sizes.map(place).collect()
 }

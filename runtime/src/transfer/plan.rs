@@ -1,101 +1,65 @@
-//! Sorts leaves into those that travel alone, those that are second handles, and those that overlap.
+//! Sorts tensors into those that are copied alone, second handles, and views that overlap.
 
-use std::collections::hash_map::Entry;
-
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use tch::Kind;
 
-use super::overlap::{self, Sets, View};
-use super::settle::Fault;
-use crate::device::AnyDevice;
+use super::leaf::{Item, LeafError};
+use super::overlap::{self, Sets};
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::inspect::{Facts, Id, inspect};
-use crate::tree::{Order, Role, agree};
-
-/// A tensor with its orders.
-pub(super) struct Item<'a> {
-    /// Its position among the leaves.
-    pub leaf: usize,
-    pub tensor: &'a tch::Tensor,
-    pub facts: Facts<'a>,
-    pub order: Order,
-    /// An activation: the gradient flows back through its copy.
-    pub linked: bool,
-    /// The item that this is a stored view of.
-    pub parent: Option<usize>,
-    pub planned: bool,
-}
-
-impl<'a> Item<'a> {
-    pub fn new(leaf: usize, tensor: &'a tch::Tensor, order: Order) -> Result<Self> {
-        let facts = inspect(tensor)?;
-        let linked = match order.role {
-            Role::Parameter => false,
-            Role::Raw => facts.computed,
-            Role::Tensor => facts.computed || facts.trainable,
-        };
-        Ok(Self { leaf, tensor, facts, order, linked, parent: None, planned: !facts.defined() })
-    }
-
-    pub fn target_kind(&self) -> Result<Kind> {
-        self.order.kind.map_or_else(|| self.facts.kind(), Ok)
-    }
-
-    /// Whether the result is an autograd leaf that requires a gradient.
-    pub fn trainable(&self) -> bool {
-        self.facts.trainable && !self.linked && self.order.kind.is_none_or(dtype::has_gradients)
-    }
-
-    pub fn view(&self) -> Result<View> {
-        Ok(View::of(&self.facts, self.facts.kind()?.elt_size_in_bytes()))
-    }
-}
+use crate::tree::ties::{self, Member};
+use crate::tree::{Role, same_device};
 
 /// What to do with each item that is not kept as it is.
 #[derive(Default)]
-pub(super) struct Plan {
-    /// Dense, unlinked and overlapping nothing: the usual case, and the fast one.
+pub(super) struct CopyPlan {
+    /// Dense, no activation, and overlapping nothing: the usual case, and the fast one.
     pub dense: SmallVec<[usize; 4]>,
     /// Left to libtorch: sparse tensors, activations and slices with gaps.
     pub other: Vec<usize>,
     /// Sets of views that must go on sharing memory.
-    pub joints: Vec<Vec<usize>>,
+    pub groups: Vec<Vec<usize>>,
     /// Second handles, each with the item that it is a handle on.
     pub ties: Vec<(usize, usize)>,
 }
 
-impl Plan {
-    /// Plans for the items of one value.
-    pub fn add(
-        &mut self,
+impl CopyPlan {
+    /// Plans for `items`. Each of `values` lists those of one value; ties hold only within one.
+    pub fn new(
         items: &mut [Item<'_>],
-        value: impl Iterator<Item = usize> + Clone,
-    ) -> Result<(), Fault> {
-        for family in families(items, value.clone()) {
-            self.add_family(items, &family)?;
-            family.iter().for_each(|&index| items[index].planned = true);
+        values: impl Iterator<Item = impl Iterator<Item = usize>>,
+    ) -> Result<Self, LeafError> {
+        let (mut plan, mut alone): (_, SmallVec<[_; 16]>) =
+            (Self::default(), smallvec![true; items.len()]);
+        for value in values {
+            for group in ties::storage_groups(value, |index| {
+                (&items[index].meta, items[index].destination.role)
+            }) {
+                group.iter().for_each(|member| alone[member.index] = false);
+                plan.add_storage_group(items, &group)?;
+            }
         }
-        value
-            .filter(|&index| !items[index].planned)
-            .try_for_each(|index| self.add_single(items, index))
+        (0..items.len())
+            .filter(|&index| alone[index])
+            .try_for_each(|index| plan.add_single(items, index))?;
+        plan.dense.sort_unstable();
+        Ok(plan)
     }
 
-    fn add_single(&mut self, items: &[Item<'_>], index: usize) -> Result<(), Fault> {
+    fn add_single(&mut self, items: &[Item<'_>], index: usize) -> Result<(), LeafError> {
         let item = &items[index];
-        if item.order.keep {
+        if item.destination.keep {
             return Ok(());
         }
-        if item.linked || !item.facts.strided {
+        if item.is_activation || !item.meta.strided {
             self.other.push(index);
-        } else if item.facts.dense {
+        } else if item.meta.dense {
             self.dense.push(index);
         } else {
-            let view = item.view().map_err(|error| Fault::at(item.leaf, error))?;
+            let view = item.view().map_err(item.blame())?;
             // Copying element by element would multiply a view that repeats them.
             if view.is_expanded() || view.is_folded() {
-                self.joints.push(vec![index]);
+                self.groups.push(vec![index]);
             } else {
                 self.other.push(index);
             }
@@ -103,120 +67,88 @@ impl Plan {
         Ok(())
     }
 
-    fn add_family(&mut self, items: &mut [Item<'_>], family: &[usize]) -> Result<(), Fault> {
-        let mut positions = FxHashMap::<Id, usize>::default();
-        let (mut distinct, mut handles) = (Vec::new(), Vec::new());
-        for &index in family {
-            match positions.entry(items[index].facts.id) {
-                Entry::Occupied(position) => handles.push((index, *position.get())),
-                Entry::Vacant(position) => {
-                    position.insert(distinct.len());
-                    distinct.push(index);
-                }
-            }
+    /// Splits the leaves on one storage into sets that share elements, and plans for each set.
+    fn add_storage_group(
+        &mut self,
+        items: &mut [Item<'_>],
+        group: &[Member],
+    ) -> Result<(), LeafError> {
+        let position = |index| group.partition_point(|member| member.index < index);
+        let (mut sets, mut views) = (Sets::new(group.len()), Vec::new());
+        for &Member { index, first, .. } in group {
+            items[first].is_activation &= items[index].is_activation;
+            sets.merge(position(index), position(first));
         }
-        for &(handle, position) in &handles {
-            items[distinct[position]].linked &= items[handle].linked;
+        let distinct: Vec<_> = group.iter().filter(|member| member.index == member.first).collect();
+        for &&Member { index, view_of, .. } in distinct.iter().filter(|_| distinct.len() > 1) {
+            let mut view = items[index].view().map_err(items[index].blame())?;
+            if let Some(base) = view_of.filter(|&base| !items[base].is_activation) {
+                (items[index].view_of, items[index].is_activation) = (Some(base), false);
+                sets.merge(position(index), position(base));
+            } else if items[index].is_activation && view.is_folded() {
+                // Writing sliding windows over each other would multiply their gradient, so such an
+                // activation counts as empty here, and is copied by itself.
+                view.sizes.fill(0);
+            }
+            views.push(view);
+        }
+        for (a, b) in overlap::overlapping_pairs(&views) {
+            sets.merge(position(distinct[a].index), position(distinct[b].index));
         }
 
-        let mut pairs = Vec::new();
-        if distinct.len() > 1 {
-            let view = |&index: &usize| {
-                items[index].view().map_err(|error| Fault::at(items[index].leaf, error))
-            };
-            let mut views = distinct.iter().map(view).collect::<Result<Vec<_>, _>>()?;
-            for (position, &index) in distinct.iter().enumerate() {
-                if let Some(&base) = positions.get(&items[index].facts.base)
-                    && is_stored_view(&items[index], &items[distinct[base]])
-                {
-                    (items[index].parent, items[index].linked) = (Some(distinct[base]), false);
-                    pairs.push((base, position));
-                } else if items[index].linked && views[position].is_folded() {
-                    // Writing sliding windows over each other would multiply their gradient, so
-                    // such an activation counts as empty here, and is copied by itself.
-                    views[position].sizes.fill(0);
-                }
-            }
-            pairs.extend(overlap::overlapping_pairs(&views));
-        }
-        let mut sets = Sets::new(distinct.len());
-        pairs.into_iter().for_each(|(a, b)| sets.merge(a, b));
-
-        // The tensors of each set, and then its second handles.
-        let mut groups = vec![(Vec::new(), Vec::new()); distinct.len()];
-        for (position, &index) in distinct.iter().enumerate() {
-            groups[sets.find(position)].0.push(index);
-        }
-        for (handle, position) in handles {
-            groups[sets.find(position)].1.push((handle, distinct[position]));
-        }
-        for (members, ties) in groups.into_iter().filter(|(members, _)| !members.is_empty()) {
-            let everyone: Vec<_> =
-                members.iter().copied().chain(ties.iter().map(|&(handle, _)| handle)).collect();
-            if unite(items, &everyone)? {
+        let mut by_set = vec![Vec::new(); group.len()];
+        (0..group.len()).for_each(|position| by_set[sets.find(position)].push(group[position]));
+        for set in by_set.into_iter().filter(|set| !set.is_empty()) {
+            if share_destination(items, &set)? {
                 continue;
             }
-            self.ties.extend(ties);
-            match members[..] {
-                [only] => self.add_single(items, only)?,
-                _ => self.joints.push(members),
+            let (tensors, handles): (Vec<Member>, Vec<_>) =
+                set.iter().partition(|member| member.index == member.first);
+            self.ties.extend(handles.iter().map(|handle| (handle.index, handle.first)));
+            match tensors[..] {
+                [only] => self.add_single(items, only.index)?,
+                _ => self.groups.push(tensors.iter().map(|member| member.index).collect()),
             }
         }
         Ok(())
     }
 }
 
-fn is_stored_view(view: &Item<'_>, base: &Item<'_>) -> bool {
-    let own_parameter = view.facts.trainable || view.order.role == Role::Parameter;
-    !own_parameter && !base.linked && view.facts.kind() == base.facts.kind()
-}
-
-/// The sets of two or more of a value's items that are on one storage.
-fn families(items: &[Item<'_>], value: impl Iterator<Item = usize>) -> Vec<Vec<usize>> {
-    let key = |index: usize| {
-        if items[index].facts.strided { items[index].facts.storage } else { items[index].facts.id }
-    };
-    let mut keyed: SmallVec<[_; 8]> =
-        value.filter(|&index| !items[index].planned).map(|index| (key(index), index)).collect();
-    keyed.sort_unstable();
-    let shared = keyed.chunk_by(|a, b| a.0 == b.0).filter(|family| family.len() > 1);
-    let mut families: Vec<Vec<_>> =
-        shared.map(|family| family.iter().map(|&(_, index)| index).collect()).collect();
-    // Addresses differ from run to run; the error for a split tie must not.
-    families.sort_unstable();
-    families
-}
-
-/// Checks that items that share elements are all bound for one place. Returns whether all stay.
-fn unite(items: &mut [Item<'_>], everyone: &[usize]) -> Result<bool, Fault> {
-    let typed = everyone.iter().find(|&&index| items[index].order.role != Role::Raw);
-    let leader = &items[*typed.unwrap_or(&everyone[0])];
-    for item in everyone.iter().map(|&index| &items[index]) {
-        let ends = |item: &Item<'_>| -> Result<(AnyDevice, Kind, Kind)> {
-            Ok((item.order.device, item.facts.kind()?, item.target_kind()?))
+/// Gives items that share elements one destination, or fails if their types part them. Returns
+/// whether all are kept as they are.
+fn share_destination(items: &mut [Item<'_>], set: &[Member]) -> Result<bool, LeafError> {
+    let all = || set.iter().map(|member| &items[member.index]);
+    // A raw tensor does not say which logical CPU it goes to.
+    let leader =
+        all().find(|item| item.destination.role != Role::Raw).unwrap_or(&items[set[0].index]);
+    let kinds =
+        |item: &Item<'_>| -> Result<(Kind, Kind)> { Ok((item.meta.kind()?, item.target_kind()?)) };
+    let (device, ours) = (leader.destination.device, kinds(leader).map_err(leader.blame())?);
+    for item in all() {
+        let (other, theirs) = (item.destination.device, kinds(item).map_err(item.blame())?);
+        let refusal = |split: String, fix| {
+            let message = format!(
+                "share their elements, and this would {split}: give both the same {fix} in their types"
+            );
+            Error::new(ErrorKind::Tie, message)
         };
-        let (a, b) = ends(leader)
-            .and_then(|a| Ok((a, ends(item)?)))
-            .map_err(|error| Fault::at(item.leaf, error))?;
-        let (split, fix) = if !agree(a.0, b.0, item.order.role == Role::Raw) {
-            (format!("put one on {} and the other on {}", a.0, b.0), "device")
-        } else if (a.1, a.2) != (b.1, b.2) && (a.1 != a.2 || b.1 != b.2) {
-            (format!("make one {} and the other {}", dtype::name(a.2), dtype::name(b.2)), "dtype")
+        let error = if !same_device(device, other, item.destination.role == Role::Raw) {
+            refusal(format!("put one on {device} and the other on {other}"), "device")
+                .with_data([device, other])
+        } else if ours != theirs && (ours.0 != ours.1 || theirs.0 != theirs.1) {
+            refusal(
+                format!("make one {} and the other {}", dtype::name(ours.1), dtype::name(theirs.1)),
+                "dtype",
+            )
         } else {
             continue;
         };
-        let message = format!(
-            "share their elements, and this would {split}: give both the same {fix} in their types"
-        );
-        return Err(Fault {
-            leaves: vec![leader.leaf, item.leaf],
-            error: Error::new(ErrorKind::Tie, message),
-        });
+        return Err(LeafError { leaves: vec![leader.leaf, item.leaf], error });
     }
-    let (device, keep) =
-        (leader.order.device, everyone.iter().all(|&index| items[index].order.keep));
-    for &index in everyone {
-        items[index].order = Order { device, keep, ..items[index].order };
+    let keep = all().all(|item| item.destination.keep);
+    for member in set {
+        let destination = &mut items[member.index].destination;
+        (destination.device, destination.keep) = (device, keep);
     }
     Ok(keep)
 }

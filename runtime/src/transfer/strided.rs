@@ -48,8 +48,8 @@ fn stretch(tensor: &tch::Tensor) -> Result<tch::Tensor> {
 }
 
 fn laid_like(stretch: &tch::Tensor, tensor: &tch::Tensor) -> Result<tch::Tensor> {
-    let facts = inspect(tensor)?;
-    Ok(stretch.f_as_strided(facts.sizes(), facts.strides(), 0)?)
+    let meta = inspect(tensor)?;
+    Ok(stretch.f_as_strided(meta.sizes(), meta.strides(), 0)?)
 }
 
 fn on_host(tensor: &tch::Tensor) -> Result<tch::Tensor> {

@@ -4,7 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, TryLockError, TryLockResult};
 use std::time::{Duration, Instant};
 
-use super::{Change, Context, Path, Retag, Visit, VisitMut, Walk};
+use super::{Context, Path, Rebuild, Tree, TypeChange, Visit, VisitMut};
 use crate::error::{Error, ErrorKind, Result};
 
 /// How long to wait for a lock. Waiting for good would hang a caller that holds the guard itself.
@@ -35,23 +35,23 @@ fn borrowed(at: &Path<'_>) -> Error {
 
 macro_rules! locks {
     ($($lock:ident: |$this:ident, $at:ident| $read:expr, $write:expr;)*) => {$(
-        impl<M, T: Walk<M>> Walk<M> for $lock<T> {
+        impl<M, T: Tree<M>> Tree<M> for $lock<T> {
             fn walk(&self, $at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
                 let $this = self;
                 T::walk(&*$read, &$at.in_cell(), visit)
             }
 
-            fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+            fn walk_mut<'a, 's: 'a>(&'a mut self, at: &Path<'_>, visit: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
                 let $this = self;
                 $write.walk_mut(at, visit)
             }
         }
 
-        impl<A, B: Retag<A>> Retag<$lock<A>> for $lock<B> {
-            const CHANGE: Change = B::CHANGE;
+        impl<A, B: Rebuild<A>> Rebuild<$lock<A>> for $lock<B> {
+            const CHANGE: TypeChange = B::CHANGE;
 
-            fn retag($this: &$lock<A>, $at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-                B::retag(&*$read, $at, cx).map(Self::new)
+            fn rebuild($this: &$lock<A>, $at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+                B::rebuild(&*$read, $at, cx).map(Self::new)
             }
         }
     )*};
@@ -65,21 +65,21 @@ locks! {
 
 macro_rules! once {
     ($($once:ident)*) => {$(
-        impl<M, T: Walk<M>> Walk<M> for $once<T> {
+        impl<M, T: Tree<M>> Tree<M> for $once<T> {
             fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
                 self.get().map_or(Ok(()), |inner| inner.walk(at, visit))
             }
 
-            fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+            fn walk_mut<'a, 's: 'a>(&'a mut self, at: &Path<'_>, visit: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
                 self.get_mut().map_or(Ok(()), |inner| inner.walk_mut(at, visit))
             }
         }
 
-        impl<A, B: Retag<A>> Retag<$once<A>> for $once<B> {
-            const CHANGE: Change = B::CHANGE;
+        impl<A, B: Rebuild<A>> Rebuild<$once<A>> for $once<B> {
+            const CHANGE: TypeChange = B::CHANGE;
 
-            fn retag(source: &$once<A>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-                source.get().map_or(Ok(Self::new()), |inner| B::retag(inner, at, cx).map(Self::from))
+            fn rebuild(source: &$once<A>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+                source.get().map_or(Ok(Self::new()), |inner| B::rebuild(inner, at, cx).map(Self::from))
             }
         }
     )*};

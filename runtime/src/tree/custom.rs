@@ -2,7 +2,6 @@
 
 use tch::Kind;
 
-use super::{Context, Copying, Route};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
@@ -34,6 +33,9 @@ use crate::error::Result;
 /// assert_eq!(moved[0].device, AnyDevice::Cpu(1));
 /// # Ok::<(), typetorch::Error>(())
 /// ```
+///
+/// # Errors
+/// An error of [`transfer`](Self::transfer) fails the whole call, and gets the field's path.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is marked `#[typetorch(leaf)]` but does not implement `Leaf`",
     note = "write `impl typetorch::Leaf for {Self}`, or remove the attribute to have its fields moved"
@@ -62,24 +64,4 @@ pub struct LeafRequest {
     pub dtype: Option<Kind>,
     /// The original is about to be dropped, so the result may share its memory.
     pub may_share: bool,
-}
-
-/// Moves a user's leaf, at once rather than with the batch of tensors.
-pub(super) fn transfer<L: Leaf>(leaf: &L, cx: Context<'_>) -> Result<L> {
-    let device = match (leaf.location(), cx.request.route) {
-        (Some(now), _) => {
-            let device = cx.routed(now, false);
-            cx.note_move(now, device.unwrap_or(now), false)?;
-            device
-        }
-        (None, Route::To(device)) => {
-            cx.tally.borrow_mut().moved = Some(true);
-            Some(device)
-        }
-        (None, _) => None,
-    };
-    // Only the leaf knows whether it has floats, so the cast cannot be called idle.
-    cx.tally.borrow_mut().cast = Some(true);
-    let may_share = cx.request.copying != Copying::Always;
-    leaf.transfer(LeafRequest { device, dtype: cx.request.dtype, may_share })
 }

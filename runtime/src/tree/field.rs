@@ -8,19 +8,19 @@
 
 use std::{marker::PhantomData, ops::Deref};
 
-use super::custom::{self, Leaf};
+use super::custom::Leaf;
 use super::rows::Rows;
-use super::{Context, Cut, Label, Node, NodeMut, Path, Retag, Visit, VisitMut, Walk};
+use super::{Context, Label, Node, NodeMut, Path, Rebuild, Tree, Visit, VisitMut};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 
 pub enum Field<'a, M> {
-    Tree(Label, &'a dyn Walk<M>),
+    Tree(Label, &'a dyn Tree<M>),
     Rows(Label, &'a dyn Rows),
 }
 
-pub enum FieldMut<'a, M> {
-    Tree(Label, &'a mut dyn Walk<M>),
+pub enum FieldMut<'a, 's, M> {
+    Tree(Label, &'a mut (dyn Tree<M> + 's)),
     Rows(Label, &'a mut dyn Rows),
 }
 
@@ -37,16 +37,16 @@ pub fn walk_fields<M>(fields: &[Field<'_, M>], at: &Path<'_>, visit: &mut Visit<
     Ok(())
 }
 
-pub fn walk_fields_mut<'a, M, const N: usize>(
-    fields: [FieldMut<'a, M>; N],
+pub fn walk_fields_mut<'a, 's: 'a, M: 'static, const N: usize>(
+    fields: [FieldMut<'a, 's, M>; N],
     at: &Path<'_>,
-    visit: &mut VisitMut<'a, '_>,
+    visit: &mut dyn VisitMut<'a, 's>,
 ) -> Result<()> {
     for field in fields {
         match field {
             FieldMut::Tree(label, tree) => tree.walk_mut(&at.field(label)?, visit)?,
             FieldMut::Rows(label, rows) if rows.count().is_some() => {
-                visit(&at.field(label)?, NodeMut::Rows(rows))?
+                visit.node(&at.field(label)?, NodeMut::Rows(rows))?
             }
             FieldMut::Rows(..) => {}
         }
@@ -59,8 +59,8 @@ pub fn chunk<T>(fields: impl FnOnce() -> Result<T>) -> Result<T> {
     fields()
 }
 
-/// Retags a field whose type is one of the item's device parameters.
-pub fn retag_device<A: Device, B: Device>(
+/// Rebuilds a field whose type is one of the item's device parameters.
+pub fn rebuild_device<A: Device, B: Device>(
     label: Label,
     device: &A,
     at: &Path<'_>,
@@ -95,7 +95,7 @@ probes! {
     probe_leaf -> LeafProbe<> else NoLeaf = NoLeaf;
 }
 
-impl<M, T: Walk<M>> Probe<M, T> {
+impl<M, T: Tree<M>> Probe<M, T> {
     pub fn access(&self, _: &T) -> AsTree<M> {
         AsTree(PhantomData)
     }
@@ -237,15 +237,19 @@ impl<T: Clone> Cloned for T {
 pub struct AsTree<M>(PhantomData<M>);
 
 impl<M> AsTree<M> {
-    pub fn node(self, label: Label, field: &impl Walk<M>) -> Field<'_, M> {
+    pub fn node(self, label: Label, field: &impl Tree<M>) -> Field<'_, M> {
         Field::Tree(label, field)
     }
 
-    pub fn node_mut(self, label: Label, field: &mut impl Walk<M>) -> FieldMut<'_, M> {
+    pub fn node_mut<'a, 's>(
+        self,
+        label: Label,
+        field: &'a mut (impl Tree<M> + 's),
+    ) -> FieldMut<'a, 's, M> {
         FieldMut::Tree(label, field)
     }
 
-    pub fn retag<A, B: Retag<A>>(
+    pub fn rebuild<A, B: Rebuild<A>>(
         self,
         label: Label,
         field: &A,
@@ -253,11 +257,11 @@ impl<M> AsTree<M> {
         cx: Context<'_>,
     ) -> Result<B> {
         let at = at.field(label)?;
-        if label.is_split() && B::is_inert() && matches!(cx.request.cut, Cut::Shard(_)) {
+        if label.is_split() && B::is_tensor_free() && cx.batch.is_some() {
             let message = "it is marked `split`, but of plain data only a `Vec`, `VecDeque` or boxed slice can be";
             return Err(Error::new(ErrorKind::Invalid, message).at(at));
         }
-        B::retag(field, &at, cx)
+        B::rebuild(field, &at, cx)
     }
 }
 
@@ -268,11 +272,15 @@ impl AsRows {
         Field::Rows(label, field)
     }
 
-    pub fn node_mut<M>(self, label: Label, field: &mut impl Rows) -> FieldMut<'_, M> {
+    pub fn node_mut<'a, 's, M>(
+        self,
+        label: Label,
+        field: &'a mut impl Rows,
+    ) -> FieldMut<'a, 's, M> {
         FieldMut::Rows(label, field)
     }
 
-    pub fn retag<T: Rows>(
+    pub fn rebuild<T: Rows>(
         self,
         label: Label,
         field: &T,
@@ -280,8 +288,10 @@ impl AsRows {
         cx: Context<'_>,
     ) -> Result<T> {
         let at = at.field(label)?;
-        Ok(field.select(match (field.count(), cx.request.cut) {
-            (Some(count), Cut::Shard(shard)) => shard(&at, count).map_err(|error| error.at(at))?,
+        Ok(field.select(match (field.count(), cx.batch) {
+            (Some(count), Some(batch)) => {
+                batch.rows(count, true, &at).map_err(|error| error.at(at))?
+            }
             (count, _) => 0..count.unwrap_or(0),
         }))
     }
@@ -295,11 +305,17 @@ impl AsLeaf {
     }
 
     pub fn transfer<L: Leaf>(self, leaf: &L, at: &Path<'_>, cx: Context<'_>) -> Result<L> {
-        custom::transfer(leaf, cx).map_err(|error| error.at(at))
+        let request = cx.policy.custom(leaf.location(), at, cx);
+        request.and_then(|request| leaf.transfer(request)).map_err(|error| error.at(at))
     }
 }
 
 pub struct AsPlain;
+
+/// For a field marked `skip, unchecked`.
+pub fn unchecked() -> AsPlain {
+    AsPlain
+}
 
 impl AsPlain {
     pub fn copy<T: Cloned>(self, field: &T) -> T {
@@ -315,11 +331,11 @@ impl Refused {
         unreachable!()
     }
 
-    pub fn node_mut<M, T>(self, _: Label, _: &mut T) -> FieldMut<'_, M> {
+    pub fn node_mut<'a, 's, M, T>(self, _: Label, _: &'a mut T) -> FieldMut<'a, 's, M> {
         unreachable!()
     }
 
-    pub fn retag<A, B>(self, _: Label, _: &A, _: &Path<'_>, _: Context<'_>) -> Result<B> {
+    pub fn rebuild<A, B>(self, _: Label, _: &A, _: &Path<'_>, _: Context<'_>) -> Result<B> {
         unreachable!()
     }
 

@@ -1,18 +1,18 @@
 //! The library's own leaves.
 
 use super::{
-    Change, Context, LeafMut, LeafRef, Node, NodeMut, Path, Retag, Role, Spec, Visit, VisitMut,
-    Walk,
+    Context, LeafMut, LeafRef, LeafType, Node, NodeMut, Path, Rebuild, Role, Tree, TypeChange,
+    Visit, VisitMut,
 };
 use crate::deferred;
 use crate::device::{Device, Placement};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::parameter::Parameter;
 use crate::shape::Shape;
+use crate::tensor::Parameter;
 use crate::tensor::{Handle, Tensor};
 
-impl Spec {
+impl LeafType {
     const RAW: Self =
         Self { role: Role::Raw, axes: None, kind: None, placement: Placement::Dynamic };
 
@@ -21,44 +21,53 @@ impl Spec {
     }
 }
 
-fn retag_leaf(leaf: LeafRef<'_>, spec: &Spec, at: &Path<'_>, cx: Context<'_>) -> Result<Handle> {
+fn rebuild_leaf(
+    leaf: LeafRef<'_>,
+    new: &LeafType,
+    at: &Path<'_>,
+    cx: Context<'_>,
+) -> Result<Handle> {
     deferred::before_use(leaf.tch);
-    let retag = || {
-        let tch = cx.request.cut.apply(leaf, spec, at)?;
-        Ok(Handle { tch, device: cx.order(leaf, spec)? })
+    let rebuild = || {
+        let tch = match cx.batch {
+            Some(batch) => batch.tensor(leaf, new, at)?,
+            None if new.axes == leaf.declared.axes => leaf.tch.shallow_clone(),
+            None => new.check_shape(leaf.tch).map(|()| leaf.tch.shallow_clone())?,
+        };
+        Ok(Handle { tch, device: cx.policy.tensor(leaf, new, at, cx)? })
     };
-    retag().map_err(|error: crate::Error| error.at(at))
+    rebuild().map_err(|error: crate::Error| error.at(at))
 }
 
 macro_rules! typed_leaves {
     ($($leaf:ident $(.$field:ident)*;)*) => {$(
         impl<S: Shape, T: DType, D: Device> $leaf<S, T, D> {
-            const SPEC: &'static Spec = &Spec::of::<S, T, D>(Role::$leaf);
+            const SPEC: &'static LeafType = &LeafType::of::<S, T, D>(Role::$leaf);
 
             fn as_leaf(&self) -> LeafRef<'_> {
                 let handle = &self$(.$field)*.handle;
-                LeafRef { tch: &handle.tch, device: Some(handle.device), spec: Self::SPEC }
+                LeafRef { tch: &handle.tch, device: Some(handle.device), declared: Self::SPEC }
             }
         }
 
-        impl<M, S: Shape, T: DType, D: Device> Walk<M> for $leaf<S, T, D> {
+        impl<M, S: Shape, T: DType, D: Device> Tree<M> for $leaf<S, T, D> {
             fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
                 visit(at, Node::Tensor(self.as_leaf()))
             }
 
-            fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+            fn walk_mut<'a, 's: 'a>(&'a mut self, at: &Path<'_>, visit: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
                 let Handle { tch, device } = &mut self$(.$field)*.handle;
-                visit(at, NodeMut::Tensor(LeafMut { tch, device: Some(*device), spec: Self::SPEC }))
+                visit.node(at, NodeMut::Tensor(LeafMut { tch, device: Some(*device), declared: Self::SPEC }))
             }
         }
 
         impl<S0: Shape, T0: DType, D0: Device, S: Shape, T: DType, D: Device>
-            Retag<$leaf<S0, T0, D0>> for $leaf<S, T, D>
+            Rebuild<$leaf<S0, T0, D0>> for $leaf<S, T, D>
         {
-            const CHANGE: Change = Change::device::<D0, D>().and(Change::dtype::<T0, T>());
+            const CHANGE: TypeChange = TypeChange::device::<D0, D>().and(TypeChange::dtype::<T0, T>());
 
-            fn retag(source: &$leaf<S0, T0, D0>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-                let Handle { tch, device } = retag_leaf(source.as_leaf(), Self::SPEC, at, cx)?;
+            fn rebuild(source: &$leaf<S0, T0, D0>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+                let Handle { tch, device } = rebuild_leaf(source.as_leaf(), Self::SPEC, at, cx)?;
                 let leaf = Tensor::assume(tch, device);
                 $(let leaf = Self { $field: leaf };)*
                 Ok(leaf)
@@ -72,19 +81,29 @@ typed_leaves! {
     Parameter.tensor;
 }
 
-impl<M> Walk<M> for tch::Tensor {
+impl<M> Tree<M> for tch::Tensor {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        visit(at, Node::Tensor(LeafRef { tch: self, device: None, spec: &Spec::RAW }))
+        visit(at, Node::Tensor(LeafRef { tch: self, device: None, declared: &LeafType::RAW }))
     }
 
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
-        visit(at, NodeMut::Tensor(LeafMut { tch: self, device: None, spec: &Spec::RAW }))
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's,
+    {
+        visit.node(
+            at,
+            NodeMut::Tensor(LeafMut { tch: self, device: None, declared: &LeafType::RAW }),
+        )
     }
 }
 
-impl Retag<Self> for tch::Tensor {
-    fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-        let leaf = LeafRef { tch: source, device: None, spec: &Spec::RAW };
-        Ok(retag_leaf(leaf, leaf.spec, at, cx)?.tch)
+impl Rebuild<Self> for tch::Tensor {
+    fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+        let leaf = LeafRef { tch: source, device: None, declared: &LeafType::RAW };
+        Ok(rebuild_leaf(leaf, leaf.declared, at, cx)?.tch)
     }
 }

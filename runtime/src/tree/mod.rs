@@ -1,40 +1,52 @@
-//! A model as a tree: the walks that the derives write, and their impls for everything else.
+//! Models as trees: structs, enums and containers, with tensors at the leaves.
 //!
-//! [`Walk`] visits the leaves. [`Retag`] rebuilds a value under another type, with leaves that
-//! still share the source's tensors, and notes where each must go. Every operation on a model is
-//! ordinary code over those two.
+//! The derives implement two traits. [`Tree`] visits the leaves, and [`Rebuild`] makes the same
+//! structure anew under another type. Every operation on a model is ordinary code over those.
+//!
+//! | To | Use |
+//! |---|---|
+//! | be generic over models | the bounds [`Parameters`](crate::Parameters) and [`ToDevice`](crate::ToDevice) |
+//! | list tensors with their ties | [`Parameters::tensor_table`](crate::Parameters::tensor_table), which gives [`Row`]s |
+//! | hold layers in a collection of your own | [`Container`] |
+//! | give a type a move of its own | [`Leaf`] |
 
 mod cells;
+pub(crate) mod container;
 mod custom;
 pub(crate) mod field;
-mod growing;
+mod lazy;
 mod leaves;
-mod maps;
 mod mode;
-mod path;
+mod part;
+pub(crate) mod path;
+pub(crate) mod pattern;
 mod plain;
+mod rebuild;
 mod references;
-mod request;
-mod retag;
 mod rows;
-mod sequences;
+mod standard;
+mod table;
+pub(crate) mod ties;
 mod walk;
 
+pub(crate) use container::items;
+pub use container::{Container, Key, MapKey};
 pub use custom::{Leaf, LeafRequest};
-pub use growing::{Growing, Offer, Offers};
-pub use maps::Key;
+pub(crate) use lazy::{Content, FileContents, LazyState};
 pub use mode::Mode;
-pub(crate) use path::Batching;
-pub use path::{Label, Merge, Path};
-pub use plain::Inert;
-pub(crate) use plain::{for_plain_types, for_rebuilt_types};
+pub use part::Part;
+pub(crate) use part::Selection;
+pub use path::Path;
+pub(crate) use path::{Batching, Label, Merge};
+pub(crate) use plain::{TensorFree, for_plain_types, for_rebuilt_types};
+pub(crate) use rebuild::{BatchPolicy, InferredTarget, Policy, with_same_tensors};
+pub use rebuild::{Context, Rebuild, TypeChange};
 pub(crate) use references::require_writable;
-pub use request::Context;
-pub(crate) use request::{Copying, Order, Plain, Request, Route, Tally, agree};
-pub use retag::{Change, Retag};
-pub(crate) use rows::{Cut, batch_axis};
-pub(crate) use walk::{LeafMut, LeafRef, Role, Spec, each_tensor, each_tensor_mut};
-pub use walk::{Moves, Names, Node, NodeMut, Visit, VisitMut, Walk};
+pub use table::Row;
+pub(crate) use table::{replace_tensors, table};
+pub(crate) use walk::{LeafMut, LeafRef, LeafType, Node, NodeMut, Role, Submodule};
+pub use walk::{Moves, Names, Tree, Visit, VisitMut};
+pub(crate) use walk::{each_node_mut, each_tensor, each_tensor_mut, same_device};
 
 /// Calls `$with!` on the tuples that are trees, as `(index type second-type)` lists.
 macro_rules! for_tuples {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Context, NodeMut, Path, Retag, Visit, VisitMut, Walk};
+use super::{Context, Node, NodeMut, Path, Rebuild, Tree, Visit, VisitMut};
 use crate::error::Result;
 use crate::sys::autograd;
 
@@ -12,6 +12,17 @@ use crate::sys::autograd;
 /// a pattern, because the answer can depend on the thread: until `train()` or `eval()` is called, a
 /// model from [`Checkpoint::build`](crate::Checkpoint::build) evaluates under
 /// [`no_grad`](crate::no_grad) and trains otherwise.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// #[derive(Parameters)]
+/// struct Noise(Mode);
+///
+/// let mut layer = Noise(Mode::Train);
+/// layer.eval();
+/// assert!(!layer.0.is_training());
+/// ```
 #[derive(Clone, Copy, Default)]
 pub struct Mode(Setting);
 
@@ -64,18 +75,25 @@ impl fmt::Debug for Mode {
     }
 }
 
-impl<M> Walk<M> for Mode {
-    fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
-        Ok(())
+impl<M> Tree<M> for Mode {
+    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
+        visit(at, Node::Mode)
     }
 
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
-        visit(at, NodeMut::Mode(self))
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's,
+    {
+        visit.node(at, NodeMut::Mode(self))
     }
 }
 
-impl Retag<Self> for Mode {
-    fn retag(source: &Self, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
+impl Rebuild<Self> for Mode {
+    fn rebuild(source: &Self, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
         Ok(*source)
     }
 }

@@ -1,6 +1,6 @@
 //! Where a walk is. A path lives on the stack and costs nothing until it is printed.
 
-use std::fmt;
+use std::fmt::{self, Write};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -121,11 +121,6 @@ impl<'a> Path<'a> {
         Self { list_len: len, ..self.index(index) }
     }
 
-    /// The same place, as if it were in no list.
-    pub(crate) fn unlisted(&self) -> Self {
-        Self { list_len: 0, ..*self }
-    }
-
     pub(crate) fn in_cell(&self) -> Self {
         Self { in_cell: true, ..*self }
     }
@@ -168,16 +163,31 @@ impl<'a> Path<'a> {
         })
     }
 
-    /// Prints the path, and says whether that was anything.
-    fn write(&self, f: &mut fmt::Formatter<'_>) -> Result<bool, fmt::Error> {
-        let started = self.parent.map_or(Ok(false), |parent| parent.write(f))?;
-        let dot = if started { "." } else { "" };
+    /// The path as it prints.
+    pub(crate) fn text(&self) -> String {
+        let mut text = self.parent.map_or_else(|| String::with_capacity(48), Path::text);
+        let dot = if text.is_empty() { "" } else { "." };
         match self.segment {
-            Segment::Unnamed => return Ok(started),
-            Segment::Name(name) => f.write_str(dot).and_then(|()| f.write_str(name))?,
-            Segment::Index(index) => write!(f, "{dot}{index}")?,
+            Segment::Unnamed => {}
+            Segment::Name(name) => text.extend([dot, name]),
+            Segment::Index(index) => write!(text, "{dot}{index}").expect("a string takes any text"),
         }
-        Ok(true)
+        text
+    }
+
+    /// What follows this path in `text`, if that starts with it. It allocates nothing.
+    pub(crate) fn strip_from<'t>(&self, text: &'t str) -> Option<&'t str> {
+        let rest = self.parent.map_or(Some(text), |parent| parent.strip_from(text))?;
+        let next = || if rest.len() == text.len() { Some(rest) } else { rest.strip_prefix('.') };
+        match self.segment {
+            Segment::Unnamed => Some(rest),
+            Segment::Name(name) => next()?.strip_prefix(name),
+            Segment::Index(index) => {
+                let (digits, rest) =
+                    next()?.split_at_checked(index.max(1).ilog10() as usize + 1)?;
+                (digits.parse() == Ok(index)).then_some(rest)
+            }
+        }
     }
 }
 
@@ -191,6 +201,6 @@ fn too_deep() -> Error {
 
 impl fmt::Display for Path<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.write(f).map(drop)
+        f.write_str(&self.text())
     }
 }

@@ -2,12 +2,12 @@
 
 use std::{collections, fmt::Debug, marker::PhantomData, sync::atomic};
 
-use super::{Context, Moves, Path, Retag, Visit, VisitMut, Walk};
+use super::{Context, Moves, Path, Rebuild, Tree, Visit, VisitMut};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
 /// A type known to hold no tensor, even behind a lock, so that sharing it leaves nothing behind.
-pub trait Inert: Debug {}
+pub trait TensorFree: Debug {}
 
 /// Calls `$with!` on the types that a move clones, as `[generics] type;` rows.
 macro_rules! for_plain_types {
@@ -24,15 +24,15 @@ macro_rules! for_plain_types {
             [] std::time::Duration; [] std::time::Instant; [] std::time::SystemTime;
             [] std::cmp::Ordering; [] std::ops::RangeFull; [] tch::Kind; [] tch::Reduction;
             [] crate::Mps; [const N: usize,] crate::CpuN<N>; [const N: usize,] crate::Cuda<N>;
-            ['r, P: crate::tree::Inert + ToOwned<Owned: std::fmt::Debug> + ?Sized,] std::borrow::Cow<'r, P>;
-            [P: crate::tree::Inert + ?Sized,] std::sync::Arc<P>;
-            [P: crate::tree::Inert + ?Sized,] std::rc::Rc<P>;
-            [P: crate::tree::Inert + Copy,] std::cell::Cell<P>;
-            [P: crate::tree::Inert + Clone,] std::num::Wrapping<P>;
-            [P: crate::tree::Inert + Clone,] std::ops::Range<P>;
-            [P: crate::tree::Inert + Clone,] std::ops::RangeInclusive<P>;
-            [P: crate::tree::Inert + Clone,] std::collections::BTreeSet<P>;
-            [P: crate::tree::Inert + Clone, H: Clone,] std::collections::HashSet<P, H>;
+            ['r, P: crate::tree::TensorFree + ToOwned<Owned: std::fmt::Debug> + ?Sized,] std::borrow::Cow<'r, P>;
+            [P: crate::tree::TensorFree + ?Sized,] std::sync::Arc<P>;
+            [P: crate::tree::TensorFree + ?Sized,] std::rc::Rc<P>;
+            [P: crate::tree::TensorFree + Copy,] std::cell::Cell<P>;
+            [P: crate::tree::TensorFree + Clone,] std::num::Wrapping<P>;
+            [P: crate::tree::TensorFree + Clone,] std::ops::Range<P>;
+            [P: crate::tree::TensorFree + Clone,] std::ops::RangeInclusive<P>;
+            [P: crate::tree::TensorFree + Clone,] std::collections::BTreeSet<P>;
+            [P: crate::tree::TensorFree + Clone, H: Clone,] std::collections::HashSet<P, H>;
         }
     };
 }
@@ -53,15 +53,15 @@ pub(crate) use for_rebuilt_types;
 
 macro_rules! no_nodes {
     ($([$($generics:tt)*] $plain:ty;)*) => {
-        no_nodes!($([$($generics)*] $plain, is_inert;)*);
+        no_nodes!($([$($generics)*] $plain, is_tensor_free;)*);
     };
     ($([$($generics:tt)*] $plain:ty, $($inert:ident)?;)*) => {$(
-        impl<$($generics)* M> Walk<M> for $plain {
+        impl<$($generics)* M> Tree<M> for $plain {
             fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
                 Ok(())
             }
 
-            fn walk_mut<'a>(&'a mut self, _: &Path<'_>, _: &mut VisitMut<'a, '_>) -> Result<()> {
+            fn walk_mut<'a, 's: 'a>(&'a mut self, _: &Path<'_>, _: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
                 Ok(())
             }
 
@@ -78,12 +78,12 @@ no_nodes!([] str,;);
 
 macro_rules! cloned {
     ($([$($generics:tt)*] $plain:ty;)*) => {$(
-        impl<$($generics)*> Inert for $plain {}
+        impl<$($generics)*> TensorFree for $plain {}
 
-        impl<$($generics)*> Retag<Self> for $plain {
+        impl<$($generics)*> Rebuild<Self> for $plain {
             #[inline]
-            fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-                cx.note_plain(at, source);
+            fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+                cx.plain(source, at);
                 Ok(Self::clone(source))
             }
         }
@@ -94,26 +94,29 @@ cloned!([] Box<str>;);
 
 // For a move, references to plain data are fields and no more. As `ToDevice` types of their own they
 // would blur the error for a method called on `&Model` where `Model` lacks the derive.
-impl<P: Inert + ?Sized> Walk<Moves> for &P {
+impl<P: TensorFree + ?Sized> Tree<Moves> for &P {
     fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
         Ok(())
     }
 
-    fn walk_mut<'a>(&'a mut self, _: &Path<'_>, _: &mut VisitMut<'a, '_>) -> Result<()> {
+    fn walk_mut<'a, 's: 'a>(&'a mut self, _: &Path<'_>, _: &mut dyn VisitMut<'a, 's>) -> Result<()>
+    where
+        Self: 's,
+    {
         Ok(())
     }
 
-    fn is_inert() -> bool {
+    fn is_tensor_free() -> bool {
         true
     }
 }
-cloned!(['r, P: Inert + ?Sized,] &'r P;);
+cloned!(['r, P: TensorFree + ?Sized,] &'r P;);
 
 macro_rules! atomics {
     ($($atomic:ident)*) => {$(
-        impl Retag<Self> for atomic::$atomic {
-            fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-                cx.note_plain(at, source);
+        impl Rebuild<Self> for atomic::$atomic {
+            fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+                cx.plain(source, at);
                 Ok(Self::new(source.load(atomic::Ordering::SeqCst)))
             }
         }
@@ -121,40 +124,40 @@ macro_rules! atomics {
 }
 atomics!(AtomicBool AtomicUsize AtomicU32 AtomicU64 AtomicI32 AtomicI64);
 
-impl<A: ?Sized, B: ?Sized> Retag<PhantomData<A>> for PhantomData<B> {
-    fn retag(_: &PhantomData<A>, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
+impl<A: ?Sized, B: ?Sized> Rebuild<PhantomData<A>> for PhantomData<B> {
+    fn rebuild(_: &PhantomData<A>, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
         Ok(Self)
     }
 }
 
 /// A model keeps a device to make tensors beside its own, so the field follows a move.
-impl Retag<Self> for AnyDevice {
-    fn retag(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+impl Rebuild<Self> for AnyDevice {
+    fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
         cx.device(*source, at)
     }
 }
 
-impl Retag<Self> for tch::Device {
-    fn retag(source: &Self, _: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-        let now = AnyDevice::try_from(*source).ok();
-        Ok(now.and_then(|now| cx.routed(now, true)).map_or(*source, Self::from))
+impl Rebuild<Self> for tch::Device {
+    fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+        let Ok(now) = AnyDevice::try_from(*source) else { return Ok(*source) };
+        cx.policy.device(now, None, at, cx).map(Self::from)
     }
 }
 
-impl Inert for AnyDevice {}
-impl Inert for str {}
-impl Inert for std::path::Path {}
-impl Inert for std::ffi::OsStr {}
-impl<T: Inert> Inert for [T] {}
-impl<T: Inert> Inert for Vec<T> {}
-impl<T: Inert> Inert for Option<T> {}
-impl<T: Inert, const N: usize> Inert for [T; N] {}
-impl<K: Inert, V: Inert> Inert for collections::BTreeMap<K, V> {}
-impl<K: Inert, V: Inert, H> Inert for collections::HashMap<K, V, H> {}
+impl TensorFree for AnyDevice {}
+impl TensorFree for str {}
+impl TensorFree for std::path::Path {}
+impl TensorFree for std::ffi::OsStr {}
+impl<T: TensorFree> TensorFree for [T] {}
+impl<T: TensorFree> TensorFree for Vec<T> {}
+impl<T: TensorFree> TensorFree for Option<T> {}
+impl<T: TensorFree, const N: usize> TensorFree for [T; N] {}
+impl<K: TensorFree, V: TensorFree> TensorFree for collections::BTreeMap<K, V> {}
+impl<K: TensorFree, V: TensorFree, H> TensorFree for collections::HashMap<K, V, H> {}
 
 macro_rules! inert_tuple {
     ($(($index:tt $a:ident $b:ident))*) => {
-        impl<$($a: Inert),*> Inert for ($($a,)*) {}
+        impl<$($a: TensorFree),*> TensorFree for ($($a,)*) {}
     };
 }
 super::for_tuples!(inert_tuple);

@@ -1,15 +1,22 @@
 //! References, through which a value is named and saved as it is itself.
 
-use super::{Names, Path, Visit, VisitMut, Walk};
+use super::{Names, Path, Tree, Visit, VisitMut, each_node_mut};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Lets `(&mut model, &mut optimizer)` be saved and loaded as one value.
-impl<T: Walk<Names> + ?Sized> Walk<Names> for &mut T {
+impl<T: Tree<Names> + ?Sized> Tree<Names> for &mut T {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
         T::walk(self, at, visit)
     }
 
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()> {
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's,
+    {
         T::walk_mut(self, at, visit)
     }
 }
@@ -19,16 +26,16 @@ impl<T: Walk<Names> + ?Sized> Walk<Names> for &mut T {
 macro_rules! shared {
     ($([$($generics:tt)*] $target:ty: $walk:expr, $inert:expr;)*) => {$(
         #[diagnostic::do_not_recommend]
-        impl<$($generics)*> Walk<Names> for &$target {
+        impl<$($generics)*> Tree<Names> for &$target {
             fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
                 $walk(*self, at, visit)
             }
 
-            fn walk_mut<'a>(&'a mut self, at: &Path<'_>, _: &mut VisitMut<'a, '_>) -> Result<()> {
+            fn walk_mut<'a, 's: 'a>(&'a mut self, at: &Path<'_>, _: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
                 if $inert { Ok(()) } else { Err(read_only().at(at)) }
             }
 
-            fn is_inert() -> bool {
+            fn is_tensor_free() -> bool {
                 $inert
             }
         }
@@ -36,8 +43,8 @@ macro_rules! shared {
 }
 
 shared! {
-    [T: Walk<Names>] T: T::walk, T::is_inert();
-    [T: Walk<Names>] [T]: <[T]>::walk, T::is_inert();
+    [T: Tree<Names>] T: T::walk, T::is_tensor_free();
+    [T: Tree<Names>] [T]: <[T]>::walk, T::is_tensor_free();
     [] str: no_nodes, true;
     [] std::path::Path: no_nodes, true;
     [] std::ffi::OsStr: no_nodes, true;
@@ -55,6 +62,6 @@ fn read_only() -> Error {
 
 /// Fails if some of `value` is behind a shared reference. A call that writes through handles on a
 /// value's tensors asks this first, since the borrow checker cannot see those writes.
-pub(crate) fn require_writable(value: &mut (impl Walk<Names> + ?Sized)) -> Result<()> {
-    value.walk_mut(&Path::ROOT, &mut |_, _| Ok(()))
+pub(crate) fn require_writable(value: &mut (impl Tree<Names> + ?Sized)) -> Result<()> {
+    each_node_mut(value, |_, _| Ok(()))
 }

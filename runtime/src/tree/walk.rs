@@ -1,36 +1,56 @@
 //! The traversal, and what it finds.
 
+use std::any::{Any, type_name};
+
 use tch::Kind;
 
 use super::rows::Rows;
-use super::{Growing, Mode, Path};
+use super::{LazyState, Mode, Path};
 use crate::device::{AnyDevice, Placement};
-use crate::error::Result;
-use crate::shape::AxisSpec;
-use crate::sys::inspect::inspect;
+use crate::error::{Error, ErrorKind, Result};
+use crate::shape::{self, AxisSpec};
+use crate::sys::inspect::{TensorMeta, inspect};
+use crate::sys::note::Note;
 
-/// The walk that `#[derive(ToDevice)]` writes.
+/// Marks the [`Tree`] that `#[derive(ToDevice)]` writes.
 pub enum Moves {}
 
-/// The walk that `#[derive(Parameters)]` writes.
+/// Marks the [`Tree`] that `#[derive(Parameters)]` writes.
 pub enum Names {}
 
 /// A value whose leaves can be visited, always in the same order.
 ///
 /// `M` says which derive wrote the impl, so that each works alone and containers are written once.
+/// Every `Tree` has the methods of [`Parameters`](crate::Parameters), also as a trait object:
+///
+/// ```
+/// use typetorch::{nn::Linear, prelude::*, tree::Tree};
+///
+/// let layers: Vec<Box<dyn Tree>> = vec![Box::new(Linear::<2, 3, Cpu>::new(Cpu))];
+/// assert_eq!(layers.parameter_count(), 9);
+/// ```
+///
+/// # Errors
+/// A walk fails at a cell or lock that is held for writing, and below 512 nested values.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` lacks a typetorch derive",
     note = "add `#[derive(ToDevice)]` to move it, and `#[derive(Parameters)]` to name its parameters"
 )]
-pub trait Walk<M> {
-    /// Visits each node.
+pub trait Tree<M = Names> {
+    /// Visits each node. A wrapper passes the call on to what it wraps.
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()>;
 
-    /// Visits each node that can be changed, in the same order.
-    fn walk_mut<'a>(&'a mut self, at: &Path<'_>, visit: &mut VisitMut<'a, '_>) -> Result<()>;
+    /// Visits each node that can be changed, in the same order. `'s` is how long the types live.
+    fn walk_mut<'a, 's: 'a>(
+        &'a mut self,
+        at: &Path<'_>,
+        visit: &mut dyn VisitMut<'a, 's>,
+    ) -> Result<()>
+    where
+        Self: 's;
 
     /// True if no value of the type has a node, so that a long list of them need not be walked.
-    fn is_inert() -> bool
+    fn is_tensor_free() -> bool
     where
         Self: Sized,
     {
@@ -38,11 +58,47 @@ pub trait Walk<M> {
     }
 }
 
-/// What [`Walk::walk`] calls.
+/// What [`Tree::walk`] calls.
 pub type Visit<'v> = dyn FnMut(&Path<'_>, Node<'_>) -> Result<()> + 'v;
 
-/// What [`Walk::walk_mut`] calls.
-pub type VisitMut<'a, 'v> = dyn FnMut(&Path<'_>, NodeMut<'a>) -> Result<()> + 'v;
+/// What [`Tree::walk_mut`] calls.
+pub trait VisitMut<'a, 's> {
+    #[doc(hidden)]
+    fn node(&mut self, at: &Path<'_>, node: NodeMut<'a>) -> Result<()>;
+
+    /// Called for each struct and enum, before its fields are visited.
+    #[doc(hidden)]
+    fn submodule(&mut self, _: &Path<'_>, _: &mut (dyn Submodule + 's)) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<'a, F: FnMut(&Path<'_>, NodeMut<'a>) -> Result<()>> VisitMut<'a, '_> for F {
+    fn node(&mut self, at: &Path<'_>, node: NodeMut<'a>) -> Result<()> {
+        self(at, node)
+    }
+}
+
+/// A struct or enum in a model, whose type a visitor can ask for.
+pub trait Submodule: Tree {
+    fn type_name(&self) -> &'static str {
+        type_name::<Self>()
+    }
+
+    fn as_any(&mut self) -> &mut dyn Any
+    where
+        Self: 'static;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Tree> Submodule for T {
+    fn as_any(&mut self) -> &mut dyn Any
+    where
+        Self: 'static,
+    {
+        self
+    }
+}
 
 /// Something that a walk finds.
 pub enum Node<'a> {
@@ -53,6 +109,10 @@ pub enum Node<'a> {
     Custom { device: Option<AnyDevice>, bytes: usize },
     /// Plain data with this many rows of a batch.
     Rows(usize),
+    /// A layer's switch between training and evaluation.
+    Mode,
+    /// Anything that a [`Part`](super::Part) leaves out.
+    Unselected,
 }
 
 /// Something that a mutable walk finds.
@@ -64,7 +124,7 @@ pub enum NodeMut<'a> {
     /// Plain data with one item for each row of a batch.
     Rows(&'a mut dyn Rows),
     /// An optimizer's state, in place of its tensors.
-    Growing(&'a mut dyn Growing),
+    LazyState(&'a mut dyn LazyState),
 }
 
 /// A leaf that a walk has reached.
@@ -73,30 +133,60 @@ pub struct LeafRef<'a> {
     pub(crate) tch: &'a tch::Tensor,
     /// `None` for a raw tensor, which carries no logical device.
     pub(crate) device: Option<AnyDevice>,
-    pub(crate) spec: &'static Spec,
+    pub(crate) declared: &'static LeafType,
 }
 
-/// A leaf whose tensor may be replaced by another that agrees with `spec` and `device`.
+/// A leaf whose tensor may be replaced by another that agrees with `declared` and `device`.
 pub struct LeafMut<'a> {
     pub(crate) tch: &'a mut tch::Tensor,
     pub(crate) device: Option<AnyDevice>,
-    pub(crate) spec: &'static Spec,
+    pub(crate) declared: &'static LeafType,
 }
 
 /// What a leaf's type says.
-pub(crate) struct Spec {
+pub(crate) struct LeafType {
     pub role: Role,
     pub axes: Option<&'static [AxisSpec]>,
     pub kind: Option<Kind>,
     pub placement: Placement,
 }
 
-/// Which of the three leaf types a leaf is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl LeafType {
+    /// Refuses a tensor whose shape a leaf of this type cannot have.
+    pub fn check_shape(&self, tensor: &tch::Tensor) -> Result<()> {
+        let meta = inspect(tensor)?;
+        if shape::admits(self.axes, meta.sizes()) {
+            return Ok(());
+        }
+        let (expected, found) = (shape::describe(self.axes), meta.sizes());
+        let message = format!(
+            "it would have shape {found:?}, but its type says {expected}: an axis that changes must be \
+             `Batch`, `Dyn` or a parameter marked `#[typetorch(batch)]`"
+        );
+        Err(Error::new(ErrorKind::Shape, message))
+    }
+}
+
+/// Which of the three leaf types a leaf is, ordered by how surely that makes it a parameter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
-    Parameter,
     Tensor,
+    /// A `tch::Tensor`.
     Raw,
+    Parameter,
+}
+
+impl TensorMeta<'_> {
+    /// Whether a leaf with this tensor is a `Parameter`, or a raw one that trains or was frozen.
+    pub(crate) fn is_parameter(&self, role: Role) -> bool {
+        let trains = || self.trainable || self.note().is_some_and(Note::is_frozen);
+        role == Role::Parameter || role == Role::Raw && trains()
+    }
+}
+
+/// Whether two devices count as one. A `raw` tensor on the CPU is on every logical CPU.
+pub(crate) fn same_device(a: AnyDevice, b: AnyDevice, raw: bool) -> bool {
+    a == b || (raw && a.is_cpu() && b.is_cpu())
 }
 
 impl LeafRef<'_> {
@@ -105,29 +195,32 @@ impl LeafRef<'_> {
         if self.device.is_some() {
             return Ok(self.device);
         }
-        let facts = inspect(self.tch)?;
-        facts.defined().then(|| facts.device()).transpose()
+        let meta = inspect(self.tch)?;
+        meta.defined().then(|| meta.device()).transpose()
     }
 
-    /// Whether this is a `Parameter`, or a raw autograd leaf that requires a gradient.
     pub(crate) fn is_parameter(&self) -> Result<bool> {
-        Ok(match self.spec.role {
-            Role::Parameter => true,
-            Role::Tensor => false,
-            Role::Raw => inspect(self.tch)?.trainable,
-        })
+        Ok(inspect(self.tch)?.is_parameter(self.declared.role))
     }
 }
 
-impl LeafMut<'_> {
-    pub(crate) fn as_ref(&self) -> LeafRef<'_> {
-        LeafRef { tch: self.tch, device: self.device, spec: self.spec }
+impl<'a> LeafMut<'a> {
+    pub(crate) fn into_ref(self) -> LeafRef<'a> {
+        LeafRef { tch: self.tch, device: self.device, declared: self.declared }
     }
+}
+
+/// Visits the nodes of `value` that can be changed.
+pub(crate) fn each_node_mut<'a, M>(
+    value: &'a mut (impl Tree<M> + ?Sized),
+    mut visit: impl FnMut(&Path<'_>, NodeMut<'a>) -> Result<()>,
+) -> Result<()> {
+    value.walk_mut(&Path::ROOT, &mut visit)
 }
 
 /// Visits the tensors of `value`. An error of `visit` gets the leaf's path.
 pub(crate) fn each_tensor<M>(
-    value: &(impl Walk<M> + ?Sized),
+    value: &(impl Tree<M> + ?Sized),
     mut visit: impl FnMut(&Path<'_>, LeafRef<'_>) -> Result<()>,
 ) -> Result<()> {
     value.walk(&Path::ROOT, &mut |at, node| match node {
@@ -138,10 +231,10 @@ pub(crate) fn each_tensor<M>(
 
 /// As [`each_tensor`], for replacing them.
 pub(crate) fn each_tensor_mut<'a, M>(
-    value: &'a mut (impl Walk<M> + ?Sized),
+    value: &'a mut (impl Tree<M> + ?Sized),
     mut visit: impl FnMut(&Path<'_>, LeafMut<'a>) -> Result<()>,
 ) -> Result<()> {
-    value.walk_mut(&Path::ROOT, &mut |at, node| match node {
+    each_node_mut(value, |at, node| match node {
         NodeMut::Tensor(leaf) => visit(at, leaf).map_err(|error| error.at(at)),
         _ => Ok(()),
     })

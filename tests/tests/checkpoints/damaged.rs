@@ -37,8 +37,8 @@ fn each_kind_of_wrong_file_is_named() {
         (one(entry("F32", &[1], 4, 0)), "does not fit"),
         (one(entry("F32", &[1 << 40], 0, 4 << 40)), "truncated"),
         (one(entry("U32", &[1], 0, 4)), "dtype f32 in the model, U32 in the file"),
-        (two(float(0), float(2), 6), "`b` starts at byte 2"),
-        (two(float(0), float(8), 12), "`b` starts at byte 8"),
+        (two(float(0), float(2), 6), "offset for tensor `b`"),
+        (two(float(0), float(8), 12), "offset for tensor `b`"),
         (two(float(0), float(4), 9), "oversized"),
         (file(format!(r#"{{"a":{},"a":{}}}"#, float(0), float(4)), &[0; 8]), "lists `a` twice"),
     ];

@@ -107,3 +107,17 @@ fn the_shards_of_a_batch_are_in_flight_together() {
         Ok(())
     });
 }
+
+#[test]
+fn a_working_copy_and_its_gradients_take_few_copies() {
+    simulated(|simulator, [card]| {
+        let model: Vec<_> = small_tensors(1000).iter().map(|x| x.set_requires_grad(true)).collect();
+        let copy = in_few_steps(simulator, || model.value_on(card));
+        let loss = tch::Tensor::cat(&copy, 0).square().sum(None);
+        simulator.reset_counters();
+        loss.backward();
+        assert!(simulator.count(c"downloads") <= 32 && simulator.count(c"waits") <= 6);
+        assert!(model.iter().all(|x| x.grad().equal(&(x * 2_i64))));
+        Ok(())
+    });
+}

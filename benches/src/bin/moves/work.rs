@@ -64,7 +64,7 @@ impl Work {
         let buffer = |device: AnyDevice, kind| {
             let buffer = tch::Tensor::ones([bytes as i64 / 4], (kind, device.into()));
             if device == HOST && self.uses_gpu() {
-                buffer.pin_memory(tch::Device::Cuda(0))
+                buffer.internal_pin_memory(tch::Device::Cuda(0))
             } else {
                 buffer
             }

@@ -2,18 +2,18 @@
 
 use tch::Kind;
 
+use super::leaf::Item;
 use super::overlap::{self, View};
 use super::overwrite::writable;
-use super::plan::Item;
 use super::strided;
 use crate::error::Result;
-use crate::sys::autograd::recording;
+use crate::sys::{autograd::recording, inspect::inspect};
 
 /// Views of different dtypes meet at multiples of this many bytes.
 const WIDEST: i64 = 16;
 
 /// Overlapping views, and their places in one new buffer.
-pub(super) struct Joint {
+pub(super) struct OverlapGroup {
     members: Vec<usize>,
     views: Vec<View>,
     /// The buffer's length, in elements of `kind`.
@@ -23,17 +23,17 @@ pub(super) struct Joint {
     pub span: Option<tch::Tensor>,
 }
 
-impl Joint {
+impl OverlapGroup {
     pub fn new(items: &[Item<'_>], mut members: Vec<usize>) -> Result<Self> {
         // Activations are written last, and dense ones last of all: autograd credits each element
         // to its last writer. Stored views follow what they are views of.
         members.sort_by_key(|&index| {
-            (items[index].parent.is_some(), items[index].linked, items[index].facts.dense)
+            (items[index].view_of.is_some(), items[index].is_activation, items[index].meta.dense)
         });
         let first = &items[members[0]];
         let mut views =
             members.iter().map(|&index| items[index].view()).collect::<Result<Vec<_>>>()?;
-        let uniform = members.iter().all(|&index| items[index].facts.kind() == first.facts.kind());
+        let uniform = members.iter().all(|&index| items[index].meta.kind() == first.meta.kind());
         let squeezed = uniform && overlap::squeeze(&mut views);
 
         let (kind, unit, step) = if uniform {
@@ -47,13 +47,14 @@ impl Joint {
         for view in &mut views {
             view.offset = if view.is_empty() { 0 } else { view.offset - start / view.width };
         }
-        let plain = uniform && !squeezed && members.iter().all(|&index| !items[index].linked);
+        let plain =
+            uniform && !squeezed && members.iter().all(|&index| !items[index].is_activation);
         let span =
-            || first.facts.alias(first.facts.kind()?, (start / unit) as usize, length as usize);
+            || first.meta.alias(first.meta.kind()?, (start / unit) as usize, length as usize);
         Ok(Self { span: plain.then(span).transpose()?, members, views, length, kind })
     }
 
-    /// The item whose orders hold for all.
+    /// The item whose destination holds for all.
     pub fn leader(&self) -> usize {
         self.members[0]
     }
@@ -68,10 +69,10 @@ impl Joint {
         let buffer = copied.map_or_else(|| self.fill(items), Ok)?;
         for (&index, view) in self.members.iter().zip(&self.views) {
             let item = &items[index];
-            results[index] = Some(match item.parent.and_then(|parent| results[parent].as_ref()) {
+            results[index] = Some(match item.view_of.and_then(|parent| results[parent].as_ref()) {
                 // It passes a gradient if it did before, whatever mode the move is made in.
-                Some(parent) => recording(!item.facts.cut_off, || place(parent, view, item))?,
-                None if item.linked => place(&buffer, view, item)?,
+                Some(parent) => recording(!item.meta.cut_off, || place(parent, view, item))?,
+                None if item.is_activation => place(&buffer, view, item)?,
                 None => place(&buffer.f_detach()?, view, item)?
                     .f_detach()?
                     .f_set_requires_grad(item.trainable())?,
@@ -82,17 +83,20 @@ impl Joint {
 
     /// Makes the buffer by copying each member to its place.
     fn fill(&self, items: &[Item<'_>]) -> Result<tch::Tensor> {
-        let device = items[self.leader()].order.device.into();
+        let device = items[self.leader()].destination.device.into();
         let buffer = tch::Tensor::f_zeros([self.length], (self.kind, device))?;
         for (&index, view) in self
             .members
             .iter()
             .zip(&self.views)
-            .filter(|&(&index, _)| items[index].parent.is_none())
+            .filter(|&(&index, _)| items[index].view_of.is_none())
         {
             let item = &items[index];
-            let from =
-                if item.linked { item.tensor.shallow_clone() } else { item.tensor.f_detach()? };
+            let from = if item.is_activation {
+                item.tensor.shallow_clone()
+            } else {
+                item.tensor.f_detach()?
+            };
             let (mut to, from) = writable(&place(&buffer, view, item)?, &from)?;
             strided::copy_into(&mut to, &from)?;
         }
@@ -109,4 +113,10 @@ fn place(buffer: &tch::Tensor, view: &View, item: &Item<'_>) -> Result<tch::Tens
         buffer.f_view_dtype(kind)?
     };
     Ok(typed.f_as_strided(&view.sizes[..], &view.strides[..], view.offset)?)
+}
+
+/// The view of `base` that lies in their common storage as `view` does.
+pub(crate) fn view_like(base: &tch::Tensor, view: &tch::Tensor) -> Result<tch::Tensor> {
+    let meta = inspect(view)?;
+    Ok(recording(!meta.cut_off, || base.f_as_strided(meta.sizes(), meta.strides(), meta.offset))?)
 }

@@ -1,4 +1,4 @@
-//! The impl of `Retag`: the item rebuilt, field by field, with other parameters.
+//! The impl of `Rebuild`: the item rebuilt, field by field, with other parameters.
 
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote};
@@ -6,7 +6,7 @@ use quote::{ToTokens, format_ident, quote};
 use super::fields::{Bound, CHUNK, Treatment, assemble, bind, leaf_call, match_variants};
 use super::{local, requirements, twin};
 use crate::ast::{Body, Item, Variant};
-use crate::generics::Role;
+use crate::attr::Role;
 use crate::usage::substitute;
 
 pub fn expand(item: &Item) -> TokenStream {
@@ -28,11 +28,11 @@ pub fn expand(item: &Item) -> TokenStream {
     for param in generics.changing() {
         let (old, new) = (&param.ident, twin(param));
         match param.role {
-            Role::Device => changes.push(quote!(#private::Change::device::<#old, #new>())),
-            Role::Float => changes.push(quote!(#private::Change::dtype::<#old, #new>())),
+            Role::Device => changes.push(quote!(#private::TypeChange::device::<#old, #new>())),
+            Role::Float => changes.push(quote!(#private::TypeChange::dtype::<#old, #new>())),
             Role::Module => {
-                changes.push(quote!(<#new as #private::Retag<#old>>::CHANGE));
-                modules.extend(quote!(#new: #private::Retag<#old>,));
+                changes.push(quote!(<#new as #private::Rebuild<#old>>::CHANGE));
+                modules.extend(quote!(#new: #private::Rebuild<#old>,));
             }
             _ => {}
         }
@@ -43,16 +43,17 @@ pub fn expand(item: &Item) -> TokenStream {
     let is_changing = |role| !matches!(role, Role::Fixed | Role::Value);
     let (new, new_predicates) =
         generics.instance(|param| is_changing(param.role).then(|| twin(param).into_token_stream()));
-    let requirements = requirements(item, quote!(#private::Walk<#private::Moves>), true);
+    let requirements = requirements(item, quote!(#private::Tree<#private::Moves>), true);
     quote! {
         #[automatically_derived]
-        impl<#declarations #(#twins),*> #private::Retag<#old> for #new
+        impl<#declarations #(#twins),*> #private::Rebuild<#old> for #new
         where #old_predicates #new_predicates #requirements #modules
         {
-            const CHANGE: #private::Change = #private::Change::NONE #(.and(#changes))*;
+            const CHANGE: #private::TypeChange = #private::TypeChange::NONE #(.and(#changes))*;
 
-            fn retag(#source: &#old, #at: &#private::Path<'_>, #cx: #private::Context<'_>) -> #krate::Result<Self> {
-                #cx.within(<Self as #private::Retag<#old>>::CHANGE, |#cx| -> #krate::Result<Self> { #body })
+            fn rebuild(#source: &#old, #at: &#private::Path<'_>, #cx: #private::Context<'_>) -> #krate::Result<Self> {
+                let #cx = #cx.within(<Self as #private::Rebuild<#old>>::CHANGE);
+                #body
             }
         }
     }
@@ -87,16 +88,16 @@ fn arm(item: &Item, variant: &Variant) -> TokenStream {
     let value = assemble(variant, values.iter());
     let (at, cx, path) = (local("at"), local("cx"), variant.path.to_string());
     let name = path.rsplit_once("::").map(|(_, name)| name.trim()).into_iter();
-    quote!(#pattern => { #(#cx.note_variant(#at, #name);)* #chunks #ok(#value) })
+    quote!(#pattern => { #(#cx.variant(#name, #at);)* #chunks #ok(#value) })
 }
 
 fn rebuild(item: &Item, field: &Bound<'_>) -> TokenStream {
     let (krate, name, at, cx) = (&item.krate, &field.name, local("at"), local("cx"));
     let (access, label) = (field.access(&format_ident!("Moves")), field.label());
     match field.treatment() {
-        Treatment::Walked => quote!(#access.retag(#label, #name, #at, #cx)?),
-        Treatment::Device => quote!(#krate::__private::retag_device(#label, #name, #at, #cx)?),
+        Treatment::Walked => quote!(#access.rebuild(#label, #name, #at, #cx)?),
+        Treatment::Device => quote!(#krate::__private::rebuild_device(#label, #name, #at, #cx)?),
         Treatment::Skipped => quote!(#access.copy(#name)),
-        Treatment::Unchecked => quote!(#krate::__private::AsPlain.copy(#name)),
+        Treatment::Unchecked => quote!(#krate::__private::unchecked().copy(#name)),
     }
 }

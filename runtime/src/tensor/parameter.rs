@@ -12,6 +12,17 @@ use crate::tensor::Tensor;
 /// It is not `Clone`, which could only tie or untie weights unseen. Use [`tied`](Self::tied) for a
 /// second handle, `to_device` for an independent copy, and [`value_on`](Self::value_on) to use it
 /// on another device in a forward pass.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// let weight = Parameter::<S1<3>, f32, Cpu>::normal(0.02, Cpu);
+/// (&weight * 2.0).sum().backward();
+/// assert_eq!(weight.grad().unwrap().to_array(), [2.0; 3]);
+/// ```
+///
+/// # Panics
+/// Its operations fail as those of a [`Tensor`] do.
 #[must_use]
 #[repr(transparent)]
 pub struct Parameter<S: Shape = AnyShape, T: DType = AnyDType, D: Device = AnyDevice> {
@@ -29,6 +40,7 @@ impl<S: Shape, T: DType, D: Device> Parameter<S, T, D> {
     }
 
     /// A second handle on this parameter. The two stay one through moves, casts and checkpoints.
+    #[doc(alias("tie_weights", "shallow_clone"))]
     pub fn tied(&self) -> Self {
         Self { tensor: Tensor::assume(self.handle.tch.shallow_clone(), self.tensor.handle.device) }
     }
@@ -36,6 +48,12 @@ impl<S: Shape, T: DType, D: Device> Parameter<S, T, D> {
     /// Whether training leaves this parameter as it is.
     pub fn is_frozen(&self) -> bool {
         !self.handle.tch.requires_grad()
+    }
+
+    /// The values in the dtype `U`, for a forward pass, as [`Tensor::cast`] gives them.
+    #[track_caller]
+    pub fn cast<U: DType>(&self) -> Tensor<S, U, D> {
+        self.tensor.cast()
     }
 
     /// The device that the parameter is on.

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
 
+use super::query::{device_uses, on_several};
 use crate::device::{AnyDevice, Backend};
-use crate::error::{Error, ErrorKind, Result};
-use crate::moves::sites;
+use crate::error::Result;
 use crate::sys::{autograd, backend::empty_cache, inspect::inspect, storages::storages};
-use crate::tree::{LeafRef, Moves, Node, Path, Walk};
+use crate::tree::{LeafRef, Moves, Node, Path, Tree};
 
 /// Questions about the memory of any value that derives `ToDevice`, and its release.
 ///
@@ -22,22 +22,15 @@ use crate::tree::{LeafRef, Moves, Node, Path, Walk};
 /// model.free()?;
 /// # Ok::<(), typetorch::Error>(())
 /// ```
-pub trait Footprint: Walk<Moves> + Sized {
+pub trait Footprint: Tree<Moves> + Sized {
     /// The kind of device that the value is on, or `None` if it has no tensors. Two CUDA cards agree
     /// on it; for two kinds, the error names a field on each.
     fn backend(&self) -> Result<Option<Backend>> {
-        let sites = sites(self)?;
-        let Some(first) = sites.first() else { return Ok(None) };
-        let backend = first.device.backend();
-        let Some(other) = sites.iter().find(|site| site.device.backend() != backend) else {
-            return Ok(Some(backend));
-        };
-        let message = format!(
-            "the value is on more than one kind of device: `{}` is on {} and `{}` is on {}; \
-             `devices()` lists them all",
-            first.path, first.device, other.path, other.device
-        );
-        Err(Error::new(ErrorKind::Device, message))
+        let uses = device_uses(self)?;
+        match uses.iter().find(|used| used.device.backend() != uses[0].device.backend()) {
+            Some(other) => Err(on_several("kind of device", &uses[0], other)),
+            None => Ok(uses.first().map(|used| used.device.backend())),
+        }
     }
 
     /// The bytes that the value's tensors and their gradients keep alive on each device.
@@ -45,21 +38,21 @@ pub trait Footprint: Walk<Moves> + Sized {
     /// A storage counts once however many ties and views share it, and whole however little of it a
     /// slice shows.
     fn bytes_per_device(&self) -> Result<BTreeMap<AnyDevice, usize>> {
-        let mut census = Census::default();
+        let mut counts = ByteCounts::default();
         // Raw tensors, and leaves that do not know their device, count with those that do.
-        let devices: Vec<_> = sites(self)?.iter().map(|site| site.device).collect();
+        let devices: Vec<_> = device_uses(self)?.iter().map(|used| used.device).collect();
         let host = devices.iter().copied().find(|device| device.is_cpu());
         self.walk(&Path::ROOT, &mut |at, node| match node {
-            Node::Tensor(leaf) => census.add(leaf, host).map_err(|error| error.at(at)),
+            Node::Tensor(leaf) => counts.add(leaf, host).map_err(|error| error.at(at)),
             Node::Custom { device, bytes } => {
                 if let Some(device) = device.or(devices.first().copied()) {
-                    *census.bytes.entry(device).or_default() += bytes;
+                    *counts.bytes.entry(device).or_default() += bytes;
                 }
                 Ok(())
             }
-            Node::Rows(_) => Ok(()),
+            _ => Ok(()),
         })?;
-        Ok(census.bytes)
+        Ok(counts.bytes)
     }
 
     /// Drops the value, and hands the memory that libtorch would keep for later tensors back to the
@@ -70,15 +63,15 @@ pub trait Footprint: Walk<Moves> + Sized {
     }
 }
 
-impl<T: Walk<Moves>> Footprint for T {}
+impl<T: Tree<Moves>> Footprint for T {}
 
 #[derive(Default)]
-struct Census {
+struct ByteCounts {
     bytes: BTreeMap<AnyDevice, usize>,
     seen: FxHashSet<usize>,
 }
 
-impl Census {
+impl ByteCounts {
     fn add(&mut self, leaf: LeafRef<'_>, host: Option<AnyDevice>) -> Result<()> {
         let Some(location) = leaf.location()? else { return Ok(()) };
         let device =

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-pub(crate) use crate::error::printable;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, printable};
 
 /// A path with wildcards, which picks the tensors at it and below it.
 ///

@@ -7,9 +7,9 @@ use super::Path;
 use crate::error::Result;
 
 /// A value whose tensors depend on the file that it is loaded from.
-pub trait Growing {
+pub trait LazyState {
     /// Takes on the tensors that `file` has below `at`, with any values.
-    fn prepare(&mut self, at: &Path<'_>, file: &dyn Offers) -> Result<()>;
+    fn prepare(&mut self, at: &Path<'_>, file: &dyn FileContents) -> Result<()>;
 
     /// Ends the load, also after a failed `prepare`. Unless it has `loaded`, the value goes back to
     /// the tensors that it had.
@@ -17,9 +17,9 @@ pub trait Growing {
 }
 
 /// What a load has for each path.
-pub trait Offers {
+pub trait FileContents {
     /// What it has for `path`.
-    fn offer(&self, path: &Path<'_>) -> Offer;
+    fn content(&self, path: &Path<'_>) -> Content;
 
     /// The data that it has there, as it is stored.
     fn bytes(&self, path: &Path<'_>) -> Result<Option<Vec<u8>>>;
@@ -27,7 +27,7 @@ pub trait Offers {
 
 /// What a load has for one path.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Offer {
+pub enum Content {
     /// A tensor of this dtype.
     Stored(Kind),
     /// The file has nothing there.

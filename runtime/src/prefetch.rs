@@ -5,11 +5,11 @@ use std::thread::{self, JoinHandle};
 use std::{iter::FusedIterator, mem, panic, time::Duration};
 
 use crate::device::{AnyDevice, Device};
-use crate::error::{Error, ErrorKind, Result};
-use crate::moves::{ToDevice, transfer};
+use crate::error::{Error, Result};
+use crate::moves::ToDevice;
 use crate::sys::stream::{self, Stream};
 use crate::sys::{autograd, backend, exit, generator};
-use crate::tree::{Copying, Request};
+use crate::transfer::{Copying, Request, transfer};
 
 const DEFAULT_DEPTH: usize = 2;
 const MAX_DEPTH: usize = 1024;
@@ -29,9 +29,13 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// }
 /// # Ok::<(), typetorch::Error>(())
 /// ```
+///
+/// # Errors
+/// An error of the source or of a copy arrives in its batch's place, and later batches follow.
 pub trait Batches: Iterator + Sized + Send + 'static {
     /// Runs this iterator on a thread of its own, and yields each item's copy on `device`, in order.
     /// On a card, the copies have a stream of their own, and overlap the kernels that you queue.
+    #[doc(alias("DataLoader", "pin_memory", "non_blocking"))]
     fn prefetch_to<D>(self, device: D) -> Prefetch<<Self::Item as ToDevice>::On<D>>
     where
         D: Device + 'static,
@@ -70,13 +74,13 @@ fn copy<T: ToDevice, D: Device>(item: &T, device: D) -> Result<T::On<D>> {
 /// `next` makes each item.
 #[must_use = "iterators are lazy"]
 pub struct Prefetch<T, E = Error> {
-    state: State<Result<T, E>>,
+    state: Phase<Result<T, E>>,
     device: AnyDevice,
     depth: usize,
     remaining: (usize, Option<usize>),
 }
 
-enum State<T> {
+enum Phase<T> {
     Waiting(Box<dyn Iterator<Item = T> + Send>),
     Running(Worker<T>),
     Finished,
@@ -92,7 +96,7 @@ struct Worker<T> {
 impl<T, E> Prefetch<T, E> {
     fn new(source: impl Iterator<Item = Result<T, E>> + Send + 'static, device: AnyDevice) -> Self {
         let remaining = source.size_hint();
-        Self { state: State::Waiting(Box::new(source)), device, depth: DEFAULT_DEPTH, remaining }
+        Self { state: Phase::Waiting(Box::new(source)), device, depth: DEFAULT_DEPTH, remaining }
     }
 
     /// Sets how many batches may exist beyond those already yielded: 2 by default.
@@ -105,7 +109,7 @@ impl<T, E> Prefetch<T, E> {
             (1..=MAX_DEPTH).contains(&depth),
             "the depth must be 1 to {MAX_DEPTH}, not {depth}"
         );
-        assert!(matches!(self.state, State::Waiting(_)), "set the depth before the first batch");
+        assert!(matches!(self.state, Phase::Waiting(_)), "set the depth before the first batch");
         self.depth = depth;
         self
     }
@@ -137,10 +141,7 @@ impl<T: Send + 'static> Worker<T> {
         };
         match thread::Builder::new().name("typetorch-prefetch".into()).spawn(work) {
             Ok(thread) => Ok(Self { items, alive, thread }),
-            Err(error) => Err(Error::new(
-                ErrorKind::Io,
-                format!("cannot start a thread for batches: {error}"),
-            )),
+            Err(error) => Err(Error::io(error).within("cannot start a thread for batches")),
         }
     }
 }
@@ -150,25 +151,25 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> Iterator for Prefetch<T
 
     fn next(&mut self) -> Option<Self::Item> {
         let (lower, upper) = mem::replace(&mut self.remaining, (0, Some(0)));
-        let worker = match mem::replace(&mut self.state, State::Finished) {
-            State::Waiting(mut source) if self.device == AnyDevice::Mps => {
+        let worker = match mem::replace(&mut self.state, Phase::Finished) {
+            Phase::Waiting(mut source) if self.device == AnyDevice::Mps => {
                 let item = source.next()?;
                 self.remaining = source.size_hint();
-                self.state = State::Waiting(source);
+                self.state = Phase::Waiting(source);
                 return Some(item);
             }
-            State::Waiting(source) => match Worker::start(source, self.device, self.depth) {
+            Phase::Waiting(source) => match Worker::start(source, self.device, self.depth) {
                 Ok(worker) => worker,
                 Err(error) => return Some(Err(error.into())),
             },
-            State::Running(worker) => worker,
-            State::Finished => return None,
+            Phase::Running(worker) => worker,
+            Phase::Finished => return None,
         };
         let Ok(item) = worker.items.recv() else {
             worker.thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
             return None;
         };
-        self.state = State::Running(worker);
+        self.state = Phase::Running(worker);
         self.remaining = (lower.saturating_sub(1), upper.map(|upper| upper.saturating_sub(1)));
         Some(item)
     }
@@ -182,8 +183,8 @@ impl<T: Send + 'static, E: From<Error> + Send + 'static> FusedIterator for Prefe
 
 impl<T, E> Drop for Prefetch<T, E> {
     fn drop(&mut self) {
-        if let State::Running(Worker { items, alive, thread }) =
-            mem::replace(&mut self.state, State::Finished)
+        if let Phase::Running(Worker { items, alive, thread }) =
+            mem::replace(&mut self.state, Phase::Finished)
         {
             drop(items);
             if alive.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Disconnected) {

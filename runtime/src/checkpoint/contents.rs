@@ -5,26 +5,26 @@ use std::{borrow::Cow, os::unix::fs::FileExt};
 
 use rustc_hash::FxHashMap;
 
+use super::convert;
 use super::files::{Files, Stored};
-use super::keys::Translator;
-use super::plan::Terms;
-use super::{convert, io_error};
-use crate::error::Result;
-use crate::tree::{Offer, Offers, Path};
+use super::keys::KeyMapper;
+use super::plan::LoadOptions;
+use crate::error::{Error, Result};
+use crate::tree::{Content, FileContents, Path};
 
-pub(super) struct FileOffers<'a> {
+pub(super) struct OpenFiles<'a> {
     files: &'a Files,
-    terms: &'a Terms,
+    options: &'a LoadOptions,
     /// The tensor for each path, or `None` if its key is ignored.
     by_path: OnceCell<FxHashMap<Cow<'a, str>, Option<&'a Stored>>>,
     /// For each pattern given to `keep`, whether it has covered a path that was asked for.
     kept: Vec<Cell<bool>>,
 }
 
-impl<'a> FileOffers<'a> {
-    pub fn new(files: &'a Files, terms: &'a Terms) -> Self {
-        let kept = vec![Cell::new(false); terms.kept.len()];
-        Self { files, terms, by_path: OnceCell::new(), kept }
+impl<'a> OpenFiles<'a> {
+    pub fn new(files: &'a Files, options: &'a LoadOptions) -> Self {
+        let kept = vec![Cell::new(false); options.kept.len()];
+        Self { files, options, by_path: OnceCell::new(), kept }
     }
 
     /// For each pattern given to `keep`, whether it has kept a tensor from being made.
@@ -33,31 +33,32 @@ impl<'a> FileOffers<'a> {
     }
 
     /// The tensor that is loaded to `path`, or why there is none.
-    fn find(&self, path: &Path<'_>) -> Result<&'a Stored, Offer> {
+    fn find(&self, path: &Path<'_>) -> Result<&'a Stored, Content> {
         let path = path.to_string();
-        let patterns = self.terms.kept.iter().zip(&self.kept);
+        let patterns = self.options.kept.iter().zip(&self.kept);
         let covering = patterns.filter(|(pattern, _)| pattern.covers(&path));
         if covering.inspect(|(_, kept)| kept.set(true)).count() > 0 {
-            return Err(Offer::Kept);
+            return Err(Content::Kept);
         }
         let by_path = self.by_path.get_or_init(|| {
-            let (mut translator, mut all) =
-                (Translator::new(&self.terms.rules), FxHashMap::default());
+            let (mut mapper, mut all) = (KeyMapper::new(&self.options.rules), FxHashMap::default());
             for stored in &self.files.tensors {
-                let (path, ignored) = translator.translate(&stored.key);
-                let offered: &mut Option<_> = all.entry(path).or_default();
-                *offered = offered.or((!ignored).then_some(stored));
+                let (path, ignored) = mapper.translate(&stored.key);
+                let present: &mut Option<_> = all.entry(path).or_default();
+                *present = present.or((!ignored).then_some(stored));
             }
             all
         });
-        by_path.get(path.as_str()).ok_or(Offer::Absent)?.ok_or(Offer::Kept)
+        by_path.get(path.as_str()).ok_or(Content::Absent)?.ok_or(Content::Kept)
     }
 }
 
-impl Offers for FileOffers<'_> {
-    fn offer(&self, path: &Path<'_>) -> Offer {
+impl FileContents for OpenFiles<'_> {
+    fn content(&self, path: &Path<'_>) -> Content {
         match self.find(path) {
-            Ok(stored) => convert::natural(stored.info.dtype).map_or(Offer::Absent, Offer::Stored),
+            Ok(stored) => {
+                convert::natural(stored.info.dtype).map_or(Content::Absent, Content::Stored)
+            }
             Err(none) => none,
         }
     }
@@ -65,7 +66,7 @@ impl Offers for FileOffers<'_> {
     fn bytes(&self, path: &Path<'_>) -> Result<Option<Vec<u8>>> {
         let Ok(stored) = self.find(path) else { return Ok(None) };
         let ((file, offset), mut bytes) = (self.files.locate(stored)?, vec![0; stored.bytes()]);
-        file.read_exact_at(&mut bytes, offset).map_err(io_error)?;
+        file.read_exact_at(&mut bytes, offset).map_err(Error::io)?;
         Ok(Some(bytes))
     }
 }

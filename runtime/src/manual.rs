@@ -1,0 +1,26 @@
+//! The manual. The tour is on the [front page](crate).
+
+macro_rules! pages {
+    ($($module:ident: $page:literal, $subject:literal;)*) => {$(
+        #[doc = concat!($subject, "\n\n")]
+        #[cfg_attr(all(doc, not(doctest)), doc = typetorch_macros::manual_page!($page))]
+        pub mod $module {}
+    )*};
+}
+
+pages! {
+    install: "install", "Versions, libtorch, and using typetorch from your own crate.";
+    derives: "derives", "Moves, casts and replicas; fields, generics and attributes.";
+    trees: "trees", "Map, zip, parts, sub-modules, working copies and containers.";
+    tensors: "tensors", "Shapes, dtypes, operations and gradual typing.";
+    devices: "devices", "Choosing a device, finding a lost GPU, feeding, freeing and serving.";
+    parameters: "parameters", "Paths, freezing, clipping and summaries.";
+    checkpoints: "checkpoints", "Saving and loading safetensors.";
+    training: "training", "Layers and optimizers.";
+    parallel: "parallel", "Scatter, gather, replicas and `torchrun`.";
+    from_tch: "from-tch", "Taking a tch model across.";
+    performance: "performance", "Every measured figure, with its method.";
+    troubleshooting: "troubleshooting", "By symptom.";
+    names: "names", "The same things in PyTorch, tch, Hasktorch and MLDataDevices.";
+    architecture: "architecture", "How typetorch is built.";
+}

@@ -59,7 +59,7 @@ lint:
 	cargo fmt --check
 	cargo clippy --all-targets --features typetorch/doc-only -- --deny warnings
 	cargo clippy $(addprefix --test ,downstream $(MODEL_TESTS)) --features typetorch/doc-only -- --deny warnings
-	RUSTDOCFLAGS='--deny warnings' cargo doc --no-deps --package typetorch --features doc-only
+	RUSTDOCFLAGS='--deny warnings' cargo doc --no-deps --package typetorch --features doc-only,indexmap,smallvec
 	python=$$(scripts/configure --tools) && "$$python" -m ruff check && \
 		"$$python" -m ruff format --check && "$$python" -m mypy
 
@@ -70,7 +70,7 @@ VALGRIND := valgrind -q --error-exitcode=1 --undef-value-errors=no --num-callers
 memcheck:
 	@scripts/configure --python >/dev/null
 	OMP_WAIT_POLICY=passive cargo --config "target.'cfg(unix)'.runner = '$(VALGRIND)'" test $(LIGHT) --no-fail-fast \
-		--lib --test moves --test parallel -- --skip memory:: --skip ranks:: --skip every_ --skip gpt2
+		--lib --test moves --test parallel --test trees -- --skip memory:: --skip ranks:: --skip every_ --skip gpt2
 
 cuda-bundle:
 	scripts/cuda-bundle

@@ -62,7 +62,7 @@ struct Details {
     context: String,
     path: Option<String>,
     message: String,
-    /// The module that attaches a type here also has the method that reads it.
+    /// The payload that `devices`, `missing_keys`, `gradient_norm` and the like read.
     data: Option<Arc<dyn Any + Send + Sync>>,
     source: Option<Arc<dyn error::Error + Send + Sync>>,
 }

@@ -11,10 +11,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::{Rejected, copy_in_place, device_uses};
+use crate::sys::note::Note;
 use crate::sys::read_only::ReadOnly;
 use crate::sys::storages::storages;
 use crate::tree::{
-    Mode, Moves, NodeMut, Rebuild, Row, Tree, each_node_mut, replace_tensors, table,
+    Mode, Moves, Rebuild, TensorEntry, Tree, each_mode, follow_ties, replace_tensors, table,
     with_same_tensors,
 };
 
@@ -51,10 +52,10 @@ impl<M: Rebuild<M> + Send> Shareable for M {}
 pub struct Shared<M>(Arc<Frozen<M>>);
 
 struct Frozen<M> {
-    /// First, so that it ends while the storages that it names still exist.
+    /// Declared first, so that it is dropped before the storages that it protects.
     _read_only: ReadOnly,
     model: Mutex<M>,
-    /// For each row of the model's table, its version if instances share it.
+    /// For each row of the model's table, its version counter if instances share it; `None` if each copies it.
     weights: Vec<Option<u32>>,
 }
 
@@ -138,25 +139,12 @@ fn refuse_mps(model: &impl Tree<Moves>) -> Result<()> {
 
 /// Cuts `model` off from autograd and from every outside handle, and protects its weights.
 fn freeze(model: &mut impl Tree<Moves>) -> Result<(Vec<Option<u32>>, ReadOnly)> {
-    each_node_mut(model, |_, node| {
-        if let NodeMut::Mode(mode) = node {
-            *mode = Mode::Eval;
-        }
-        Ok(())
-    })?;
+    each_mode(model, |mode| *mode = Mode::Eval)?;
     let rows = table(model)?;
-    let memories = rows.iter().map(|row| Ok(row.meta()?.memory())).collect::<Result<Vec<_>>>()?;
-    let weights: FxHashSet<_> = rows
-        .iter()
-        .zip(&memories)
-        .filter(|(row, _)| row.parameter && !row.transient)
-        .map(|pair| pair.1)
-        .collect();
-    let shared: Vec<_> = rows
-        .iter()
-        .zip(&memories)
-        .map(|(row, memory)| !row.transient && weights.contains(memory))
-        .collect();
+    let weights: FxHashSet<_> =
+        rows.iter().filter(|row| row.parameter && !row.transient).map(|row| row.memory).collect();
+    let shared: Vec<_> =
+        rows.iter().map(|row| !row.transient && weights.contains(&row.memory)).collect();
 
     let mut tensors = detached(&rows)?;
     replace_tensors(model, &tensors)?;
@@ -174,27 +162,24 @@ fn freeze(model: &mut impl Tree<Moves>) -> Result<(Vec<Option<u32>>, ReadOnly)> 
 }
 
 /// For each row, a new tensor on the same elements, without history. Ties stay.
-fn detached(rows: &[Row]) -> Result<Vec<tch::Tensor>> {
-    let mut tensors = Vec::<tch::Tensor>::with_capacity(rows.len());
-    for row in rows {
-        tensors.push(
-            row.tie.map_or_else(
-                || row.tensor.f_detach(),
-                |first| Ok(tensors[first].shallow_clone()),
-            )?,
-        );
+fn detached(rows: &[TensorEntry]) -> Result<Vec<tch::Tensor>> {
+    let mut tensors =
+        rows.iter().map(|row| row.tensor.f_detach()).collect::<Result<Vec<_>, _>>()?;
+    follow_ties(rows, &mut tensors);
+    for (_, tensor) in rows.iter().zip(&tensors).filter(|(row, _)| row.parameter && row.is_raw()) {
+        Note::of(tensor)?.set_frozen();
     }
     Ok(tensors)
 }
 
 /// For each of the freshly detached `rows`, whether its storage has a user that is not among them.
-fn reachable_from_outside(rows: &[Row]) -> Result<Vec<bool>> {
+fn reachable_from_outside(rows: &[TensorEntry]) -> Result<Vec<bool>> {
     let mut ours = FxHashMap::<_, usize>::default();
     for row in rows.iter().filter(|row| row.tie.is_none()) {
         *ours.entry(row.meta()?.storage).or_default() += 1;
     }
     // The users of a sparse tensor's parts cannot be counted, so it is never trusted.
-    let reachable = |row: &Row| {
+    let reachable = |row: &TensorEntry| {
         Ok(!row.meta()?.strided
             || storages(&row.tensor)?.any(|storage| storage.users > ours[&storage.id]))
     };

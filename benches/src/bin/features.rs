@@ -99,9 +99,40 @@ fn models(name: &str, shapes: &[Vec<i64>]) -> Result<()> {
     alone("a shared model's instance", || shared.instance().unwrap())
 }
 
+fn trees(name: &str, shapes: &[Vec<i64>]) -> Result<()> {
+    println!("{name}, as a tree");
+    let (mut average, model) = (shapes::model(shapes), shapes::model(shapes));
+    let handles = |model: &shapes::Model<Cpu>| {
+        Vec::from_iter(model.iter().map(|p| p.as_tch().shallow_clone()))
+    };
+    let (mut own, other) = (handles(&average), handles(&model));
+    let lerp = || {
+        no_grad(|| own.iter_mut().zip(&other).for_each(|(own, other)| drop(own.lerp_(other, 1e-3))))
+    };
+    compare("lerp_towards", || average.lerp_towards(&model, 1e-3).unwrap(), lerp)?;
+    let doubled =
+        || Vec::from_iter(other.iter().map(|p| no_grad(|| p * 2.0).set_requires_grad(true)));
+    compare("map_tensors", || model.map_tensors(|_, tensor| tensor * 2.0).unwrap(), doubled)?;
+    let cast = || Vec::from_iter(other.iter().map(|p| p.to_kind(Kind::BFloat16)));
+    compare("cast", || model.cast::<bf16>().unwrap(), cast)?;
+    let backward = |copies: &mut dyn Iterator<Item = &tch::Tensor>| {
+        tch::Tensor::stack(&Vec::from_iter(copies.map(|copy| copy.view(-1).get(0))), 0)
+            .sum(None)
+            .backward();
+    };
+    compare(
+        "cast and backward",
+        || backward(&mut model.cast::<bf16>().unwrap().iter().map(|p| p.as_tch())),
+        || backward(&mut cast().iter()),
+    )?;
+    alone("a part's parameter_count", || model.part("1*").unwrap().parameter_count())
+}
+
 fn main() -> Result<()> {
     batches(32)?;
     batches(32_768)?;
     models("2,000 small tensors", &shapes::small())?;
-    models("GPT-2", &shapes::large())
+    models("GPT-2", &shapes::large())?;
+    trees("2,000 small tensors", &shapes::small())?;
+    trees("GPT-2", &shapes::large())
 }

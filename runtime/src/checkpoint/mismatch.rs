@@ -9,7 +9,7 @@ use super::keys::KeyRule;
 use super::refused;
 use crate::error::Error;
 use crate::error::printable;
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 
 /// Longer prefixes than this many segments are not suggested.
 const DEEPEST_PREFIX: usize = 8;
@@ -27,29 +27,21 @@ pub(super) struct Mismatch {
 impl Error {
     /// After a load that did not fit: the model's paths that the file lacks.
     pub fn missing_keys(&self) -> Vec<&str> {
-        self.data()
-            .into_iter()
-            .flat_map(|found: &Mismatch| &found.missing)
-            .map(String::as_str)
-            .collect()
+        self.mismatch().missing.iter().map(String::as_str).collect()
     }
 
     /// After such a load: the file's keys that the model lacks.
     pub fn unexpected_keys(&self) -> Vec<&str> {
-        self.data()
-            .into_iter()
-            .flat_map(|found: &Mismatch| &found.extra)
-            .map(|(key, _)| &**key)
-            .collect()
+        self.mismatch().extra.iter().map(|(key, _)| &**key).collect()
     }
 
     /// After such a load: the paths at which the file has a wrong shape, dtype or value.
     pub fn mismatched_keys(&self) -> Vec<&str> {
-        self.data()
-            .into_iter()
-            .flat_map(|found: &Mismatch| &found.unfit)
-            .map(|(path, _)| &**path)
-            .collect()
+        self.mismatch().unfit.iter().map(|(path, _)| &**path).collect()
+    }
+
+    fn mismatch(&self) -> &Mismatch {
+        self.data().unwrap_or(const { &Mismatch { missing: vec![], extra: vec![], unfit: vec![] } })
     }
 }
 
@@ -58,7 +50,7 @@ impl Mismatch {
         self.missing.is_empty() && self.extra.is_empty() && self.unfit.is_empty()
     }
 
-    pub fn into_error(self, rows: &[Row]) -> Error {
+    pub fn into_error(self, rows: &[TensorEntry]) -> Error {
         let transient = rows.iter().filter(|row| row.transient);
         let transient: FxHashSet<_> = transient.map(|row| &row.path).collect();
         let missing = self.missing.iter().cloned();

@@ -22,14 +22,15 @@ mod write;
 
 use std::path::Path;
 
-pub use options::{Checkpoint, LeftOut};
+pub use options::Checkpoint;
+pub use plan::LeftOut;
 use rustc_hash::FxHashMap;
 use tch::Kind;
 pub(crate) use write::save;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::inspect::{Dims, TensorMeta};
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 
 /// The error for a file that is damaged or does not fit.
 fn refused(message: impl Into<String>) -> Error {
@@ -43,7 +44,7 @@ fn cannot(verb: &str, path: &Path, error: Error) -> Error {
 
 /// A tensor of the model that a checkpoint may hold.
 struct ModelTensor<'m> {
-    row: &'m Row,
+    row: &'m TensorEntry,
     meta: TensorMeta<'m>,
     kind: Kind,
     /// The first tensor with the very same elements, which may be this one.
@@ -51,7 +52,7 @@ struct ModelTensor<'m> {
 }
 
 /// The tensors of a model, and the position of each path among them.
-fn targets(rows: &[Row]) -> Result<(Vec<ModelTensor<'_>>, FxHashMap<&str, usize>)> {
+fn targets(rows: &[TensorEntry]) -> Result<(Vec<ModelTensor<'_>>, FxHashMap<&str, usize>)> {
     let mut targets = Vec::<ModelTensor<'_>>::with_capacity(rows.len());
     let mut by_path = FxHashMap::with_capacity_and_hasher(rows.len(), Default::default());
     let mut firsts = FxHashMap::default();

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 use super::contents::OpenFiles;
 use super::files::Files;
 use super::keys::KeyRule;
-use super::plan::{LoadOptions, plan};
+use super::plan::{LeftOut, LoadOptions, plan};
 use super::{cannot, read, single};
 use crate::deferred::{self, Deferred};
 use crate::device::Device;
@@ -19,7 +19,7 @@ use crate::shape::Shape;
 use crate::tensor::Tensor;
 use crate::tree::pattern::{Pattern, trim};
 use crate::tree::{self, LazyState, NodeMut, Tree, each_node_mut};
-use crate::tree::{Row, table};
+use crate::tree::{TensorEntry, table};
 
 /// An open safetensors checkpoint, for a load with options.
 ///
@@ -52,16 +52,6 @@ pub struct Checkpoint<'a> {
     files: Files,
     options: LoadOptions,
     progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
-}
-
-/// What [`Checkpoint::load_partial`] left out.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LeftOut {
-    /// The model's paths that the file lacks, in the order of the fields. They keep their values.
-    pub missing: Vec<String>,
-    /// The file's keys that the model lacks, sorted.
-    pub unused: Vec<String>,
 }
 
 impl<'a> Checkpoint<'a> {
@@ -160,12 +150,7 @@ impl<'a> Checkpoint<'a> {
         let (deferred, model) = deferred::defer(construct);
         let mut model = model?;
         self.load_into(&mut model, Some(&deferred))?;
-        each_node_mut(&mut model, |_, node| {
-            if let NodeMut::Mode(mode) = node {
-                mode.follow_autograd();
-            }
-            Ok(())
-        })?;
+        tree::each_mode(&mut model, tree::Mode::follow_autograd)?;
         Ok(model)
     }
 
@@ -196,7 +181,7 @@ impl<'a> Checkpoint<'a> {
     /// Checks the files against the model's `rows`, and then writes those.
     fn fill(
         &mut self,
-        rows: &[Row],
+        rows: &[TensorEntry],
         applied: &[bool],
         deferred: Option<&Deferred>,
     ) -> Result<LeftOut> {

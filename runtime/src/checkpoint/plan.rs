@@ -7,10 +7,10 @@ use super::files::{Files, Stored};
 use super::keys::{KeyMapper, KeyRule};
 use super::mismatch::Mismatch;
 use super::read::{self, Read};
-use super::{LeftOut, ModelTensor, targets};
+use super::{ModelTensor, targets};
 use crate::dtype;
 use crate::error::Result;
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 use crate::tree::pattern::Pattern;
 
 /// What the user has said about a load.
@@ -22,15 +22,25 @@ pub(super) struct LoadOptions {
     pub partial: bool,
 }
 
+/// What [`load_partial`](super::Checkpoint::load_partial) left out.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LeftOut {
+    /// The model's paths that the file lacks, in the order of the fields. They keep their values.
+    pub missing: Vec<String>,
+    /// The file's keys that the model lacks, sorted.
+    pub unused: Vec<String>,
+}
+
 pub(super) struct LoadPlan<'a> {
     pub reads: Vec<Read<'a>>,
     pub left_out: LeftOut,
 }
 
-/// `applied` says which patterns given to `keep` are known to have had an effect.
+/// `applied[i]` is true if the i-th `keep` pattern has already matched an optimizer's state.
 pub(super) fn plan<'a>(
     files: &'a Files,
-    rows: &'a [Row],
+    rows: &'a [TensorEntry],
     options: &LoadOptions,
     applied: &[bool],
 ) -> Result<LoadPlan<'a>> {
@@ -106,7 +116,7 @@ fn kept(targets: &[ModelTensor<'_>], patterns: &[Pattern], applied: &[bool]) -> 
     Ok(kept)
 }
 
-/// The file's tensor for each tensor. Notes the keys that have no tensor, or that compete for one.
+/// The file's entry for each model tensor. Records the keys that match none, or the same one.
 fn contents<'a>(
     files: &'a Files,
     by_path: &FxHashMap<&str, usize>,

@@ -11,7 +11,7 @@ use crate::dtype;
 use crate::error::{Error, Result};
 use crate::sys::inspect::{Id, inspect};
 use crate::transfer::{self, Overwrite, Source};
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 
 /// How many elements a check holds in memory at a time.
 const PIECE: usize = 1 << 20;
@@ -22,7 +22,7 @@ const BATCH: usize = 32 << 20;
 /// A file's tensor, and the model's tensor that it fits.
 #[derive(Clone, Copy)]
 pub(super) struct Read<'a> {
-    pub row: &'a Row,
+    pub row: &'a TensorEntry,
     pub stored: &'a Stored,
     pub conversion: Conversion,
     pub to: Kind,

@@ -13,12 +13,12 @@ use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::ToDevice;
 use crate::sys::inspect::inspect;
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 
 /// The most bytes that are copied at a time, of tensors that are on a GPU or not in row-major order.
 const PIECE: usize = 16 << 20;
 
-pub(crate) fn save(rows: &[Row], path: &Path) -> Result<()> {
+pub(crate) fn save(rows: &[TensorEntry], path: &Path) -> Result<()> {
     room::require(working_memory(rows)?).map_err(|error| cannot("save", path, error))?;
     rows.iter().for_each(|row| deferred::before_use(&row.tensor));
     let (targets, _) = targets(rows)?;
@@ -33,12 +33,12 @@ pub(crate) fn save(rows: &[Row], path: &Path) -> Result<()> {
 }
 
 /// An upper bound on what a save allocates in ways that cannot fail gracefully.
-fn working_memory(rows: &[Row]) -> Result<usize> {
+fn working_memory(rows: &[TensorEntry]) -> Result<usize> {
     // The write buffer, and the stacks of the threads that sync and close files.
     let mut bytes = 6 << 20;
     let mut copies = false;
     for row in rows {
-        // Its tensor, and its part of the header.
+        // Its `ModelTensor`, and its entry in the header.
         bytes += 1024 + 16 * row.path.len();
         copies |= !(row.device.is_cpu() && row.meta()?.contiguous);
     }

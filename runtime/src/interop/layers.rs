@@ -8,7 +8,7 @@ use crate::tree::{Context, Moves, Path, Rebuild, Tree, Visit, VisitMut};
 use crate::{Device, Float};
 
 /// A layer of tch's whose tensors are public.
-pub trait Layer: Tree<Moves> + Sized {
+pub trait Layer: Tree<Moves> + Tree + Sized {
     /// Replaces this layer's public fields with what a move makes of those of `source`.
     fn take_fields(&mut self, source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<()>;
 }

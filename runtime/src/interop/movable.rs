@@ -54,9 +54,9 @@ impl<L: fmt::Debug> fmt::Debug for Movable<L> {
     }
 }
 
-impl<M, L: Tree<M>> Tree<M> for Movable<L> {
+impl<M, L: Tree<M> + Tree> Tree<M> for Movable<L> {
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        self.layer.walk(at, visit)
+        Tree::<M>::walk(&self.layer, at, visit)
     }
 
     fn walk_mut<'a, 's: 'a>(
@@ -67,7 +67,8 @@ impl<M, L: Tree<M>> Tree<M> for Movable<L> {
     where
         Self: 's,
     {
-        self.layer.walk_mut(at, visit)
+        visit.submodule(at, self)?;
+        Tree::<M>::walk_mut(&mut self.layer, at, visit)
     }
 }
 

@@ -3,14 +3,17 @@
 use crate::error::Result;
 use crate::sys::link::{Backward, link};
 use crate::sys::{autograd::is_recording, inspect::inspect};
-use crate::transfer::{Copying, Request, transfer, view_like};
-use crate::tree::Row;
+use crate::transfer::{Copying, Request, Transfer, view_like};
+use crate::tree::{TensorEntry, follow_ties};
 
 /// One autograd node returns the gradients of about this many elements, as one batch.
 const NODE_ELEMENTS: usize = 4 << 20;
 
 /// The tensor of each of `copies`, with a gradient that flows to its original if that takes one.
-pub(super) fn link_to_originals(originals: &[Row], copies: &[Row]) -> Result<Vec<tch::Tensor>> {
+pub(super) fn link_to_originals(
+    originals: &[TensorEntry],
+    copies: &[TensorEntry],
+) -> Result<Vec<tch::Tensor>> {
     let mut tensors: Vec<_> = copies.iter().map(|row| row.tensor.shallow_clone()).collect();
     let (mut wanted, mut elements, recording) = (Vec::new(), 0, is_recording());
     for (position, (original, copy)) in originals.iter().zip(copies).enumerate() {
@@ -24,28 +27,30 @@ pub(super) fn link_to_originals(originals: &[Row], copies: &[Row]) -> Result<Vec
         let pairs = node
             .iter()
             .map(|&(position, _)| (&*originals[position].tensor, &*copies[position].tensor));
-        for (&(position, _), linked) in node.iter().zip(link::<ThroughEngine>(pairs)?) {
+        for (&(position, _), linked) in node.iter().zip(link::<ViaTransfer>(pairs)?) {
             tensors[position] = linked;
         }
     }
     for (position, copy) in copies.iter().enumerate() {
-        tensors[position] = match (copy.tie, copy.view_of) {
-            (Some(first), _) => tensors[first].shallow_clone(),
-            (_, Some(base)) => view_like(&tensors[base], &copy.tensor)?,
-            _ => continue,
-        };
+        if let Some(base) = copy.view_of {
+            tensors[position] = view_like(&tensors[base], &copy.tensor)?;
+        }
     }
+    follow_ties(copies, &mut tensors);
     Ok(tensors)
 }
 
-struct ThroughEngine;
+struct ViaTransfer;
 
-impl Backward for ThroughEngine {
+impl Backward for ViaTransfer {
     fn convert(gradients: Vec<tch::Tensor>, like: &tch::Tensor) -> Result<Vec<tch::Tensor>> {
         let like = inspect(like)?;
-        transfer(
-            &gradients,
-            Request { dtype: Some(like.kind()?), ..Request::to(like.device()?, Copying::IfNeeded) },
-        )
+        let request =
+            Request { dtype: Some(like.kind()?), ..Request::to(like.device()?, Copying::IfNeeded) };
+        // Each is a value of its own, since gradients that overlap must not go on doing so.
+        let all = Transfer::default();
+        let copies = gradients.iter().map(|gradient| all.rebuild(gradient, request));
+        let mut copies = copies.collect::<Result<Vec<tch::Tensor>>>()?;
+        all.finish(copies.iter_mut().map(|copy| copy as _)).map(|()| copies)
     }
 }

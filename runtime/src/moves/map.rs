@@ -1,13 +1,15 @@
 //! A new value from a function of each tensor.
 
 use crate::dtype;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sys::autograd::{clear_gradient, recording};
 use crate::sys::note::Note;
 use crate::sys::{inspect::inspect, storages::storages};
 use crate::tensor::Tensor;
-use crate::transfer::{Request, assign, transfer};
-use crate::tree::{Moves, Rebuild, Row, replace_tensors, table, with_same_tensors};
+use crate::transfer::{Request, assign_together, transfer};
+use crate::tree::{
+    Moves, Rebuild, TensorEntry, follow_ties, replace_tensors, table, with_same_tensors,
+};
 
 pub(super) fn map_tensors<T: Rebuild<T>>(
     source: &T,
@@ -16,35 +18,34 @@ pub(super) fn map_tensors<T: Rebuild<T>>(
     let rows = table::<Moves>(source)?;
     let mut tensors: Vec<_> = rows.iter().map(|row| row.tensor.shallow_clone()).collect();
     // Tensors that share a storage are copied together and then written, so that they still share it.
-    let is_copied = |row: &Row| row.shares_storage || row.transient;
+    let is_copied = |row: &TensorEntry| row.shares_storage || row.transient;
     copy_in_place(
         tensors.iter_mut().zip(&rows).filter(|(_, row)| is_copied(row)).map(|pair| pair.0),
     )?;
-    for (position, row) in rows.iter().enumerate() {
-        let mut mapped = || {
-            if let Some(first) = row.tie {
-                return Ok(tensors[first].shallow_clone());
-            }
-            let copy = tensors[position].shallow_clone();
-            if !is_copied(row) {
-                return adopt(row, recording(false, || map(&row.path, &row.tensor())));
-            }
-            clear_gradient(&copy)?;
-            if row.is_saved() {
-                let value = recording(false, || map(&row.path, &row.tensor()));
-                row.expect_like(&value).and_then(|()| assign(&copy, value.as_tch()))?;
-            }
-            Ok(copy)
-        };
-        tensors[position] = mapped().map_err(|error: Error| error.at(&row.path))?;
+    rows.iter()
+        .zip(&tensors)
+        .filter(|(row, _)| is_copied(row))
+        .try_for_each(|(_, copy)| clear_gradient(copy))?;
+    let mut writes = Vec::new();
+    for (position, row) in rows.iter().enumerate().filter(|(_, row)| row.first_saved) {
+        let value = recording(false, || map(&row.path, &row.tensor()));
+        if row.shares_storage {
+            row.expect_like(&value)?;
+            writes.push((&*row.path, tensors[position].shallow_clone(), value.into_tch()));
+        } else {
+            tensors[row.tie.unwrap_or(position)] =
+                adopt(row, value).map_err(|error| error.at(&row.path))?;
+        }
     }
+    assign_together(&writes)?;
+    follow_ties(&rows, &mut tensors);
     let mut result = with_same_tensors(source)?;
     replace_tensors::<Moves>(&mut result, &tensors)?;
     Ok(result)
 }
 
-/// Makes `value` the successor of `row`: a tensor with memory of its own, which trains if that does.
-fn adopt(row: &Row, value: Tensor) -> Result<tch::Tensor> {
+/// Prepares `value` to replace `row`'s tensor: with its own storage, and trainable if the old one is.
+fn adopt(row: &TensorEntry, value: Tensor) -> Result<tch::Tensor> {
     row.expect_allowed(&value)?;
     let mut tensor = value.into_tch();
     tensor = tensor.f_detach()?;

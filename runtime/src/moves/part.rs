@@ -7,10 +7,10 @@ use crate::error::Result;
 use crate::tensor::{Parameter, Tensor};
 use crate::transfer::{Copying, Request, transfer};
 use crate::tree::{Part, Tree, table};
-use crate::{Parameters, Replicate, ToDevice};
+use crate::{Replicate, ToDevice};
 
 /// A parameter or a buffer whose shape, dtype and device are known at run time.
-#[derive(Debug, ToDevice, Replicate, Parameters)]
+#[derive(Debug, ToDevice, Replicate, crate::derives::Parameters)]
 pub enum AnyLeaf {
     /// A parameter, trainable or frozen.
     Parameter(#[typetorch(flatten)] Parameter),
@@ -22,7 +22,7 @@ impl<R: Tree> Part<R> {
     /// An independent copy on `device` of the part's parameters and buffers, by path.
     ///
     /// It is a tree with the part's paths and ties, so it can be cast, saved, or written back with
-    /// [`lerp_towards`](Parameters::lerp_towards).
+    /// [`lerp_towards`](crate::Parameters::lerp_towards).
     pub fn to_device(&self, device: impl Device) -> Result<BTreeMap<String, AnyLeaf>> {
         let mut leaves = BTreeMap::new();
         for row in table(self)?.iter().filter(|row| row.is_saved()) {

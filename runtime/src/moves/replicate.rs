@@ -98,10 +98,10 @@ fn copies<M: ToDevice, D: Device>(
     value: &M,
     devices: &(impl AsRef<[D]> + ?Sized),
 ) -> Result<Vec<M::On<D>>> {
-    let batch = Transfer::default();
-    let rebuild = |&device| batch.rebuild(value, Request::to(device, Copying::Always));
+    let all = Transfer::default();
+    let rebuild = |&device| all.rebuild(value, Request::to(device, Copying::Always));
     let mut copies = devices.as_ref().iter().map(rebuild).collect::<Result<Vec<M::On<D>>>>()?;
-    batch.finish(copies.iter_mut().map(|copy| copy as _))?;
+    all.finish(copies.iter_mut().map(|copy| copy as _))?;
     Ok(copies)
 }
 
@@ -112,10 +112,10 @@ macro_rules! tuple {
             type Copies<M: ToDevice> = ($(M::On<$device>,)*);
 
             fn copies<M: ToDevice>(self, value: &M) -> Result<Self::Copies<M>> {
-                let batch = Transfer::default();
+                let all = Transfer::default();
                 let mut copies: Self::Copies<M> =
-                    ($(batch.rebuild(value, Request::to(self.$index, Copying::Always))?,)*);
-                batch.finish([$(&mut copies.$index as _),*])?;
+                    ($(all.rebuild(value, Request::to(self.$index, Copying::Always))?,)*);
+                all.finish([$(&mut copies.$index as _),*])?;
                 Ok(copies)
             }
         }
@@ -125,11 +125,11 @@ macro_rules! tuple {
             type Out = ($($value::On<$device>,)*);
 
             fn pairwise(self, values: &($($value,)*)) -> Result<Self::Out> {
-                let batch = Transfer::default();
+                let all = Transfer::default();
                 let mut moved: Self::Out = ($(
-                    batch.rebuild_at(&values.$index, Request::to(self.$index, Copying::Always), &Path::ROOT.index($index), None)?,
+                    all.rebuild_at(&values.$index, Request::to(self.$index, Copying::Always), &Path::ROOT.index($index), None)?,
                 )*);
-                batch.finish([&mut moved as _])?;
+                all.finish([&mut moved as _])?;
                 Ok(moved)
             }
         }

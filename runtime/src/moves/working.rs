@@ -12,7 +12,7 @@ use crate::shape::Shape;
 use crate::sys::{autograd::recording, read_only::ReadOnly};
 use crate::tensor::{Parameter, Tensor};
 use crate::transfer::{Copying, Request, assign, transfer};
-use crate::tree::{Moves, Rebuild, Row, Tree, replace_tensors, table};
+use crate::tree::{Moves, Rebuild, TensorEntry, Tree, replace_tensors, table};
 
 /// A model on another device or in another dtype, for forward passes. It dereferences to that model.
 ///
@@ -36,12 +36,12 @@ use crate::tree::{Moves, Rebuild, Row, Tree, replace_tensors, table};
 /// When it is dropped, if a forward pass has added or reshaped a buffer that is not transient.
 #[must_use]
 pub struct WorkingCopy<'a, M: Tree<Moves>> {
-    /// First, so that it ends while the storages that it names still exist.
+    /// Declared first, so that it is dropped before the storages that it protects.
     _read_only: ReadOnly,
     copy: M,
     /// The original's tensors, but for the transient ones.
-    originals: Vec<Row>,
-    /// The first values in the copy of those that a forward pass [may write](is_writable).
+    originals: Vec<TensorEntry>,
+    /// Host snapshots of the copy's [writable](is_writable) tensors, to find what has changed.
     first_values: Vec<tch::Tensor>,
     original: PhantomData<&'a ()>,
 }
@@ -77,7 +77,7 @@ impl<'a, M: Tree<Moves>> WorkingCopy<'a, M> {
     fn write_back(&self) -> Result<()> {
         let mut copies = table(&self.copy)?;
         copies.retain(|row| !row.transient);
-        let alike = |(a, b): (&Row, &Row)| {
+        let alike = |(a, b): (&TensorEntry, &TensorEntry)| {
             a.path == b.path && (!a.in_cell || a.tensor.size() == b.tensor.size())
         };
         if copies.len() != self.originals.len() || !self.originals.iter().zip(&copies).all(alike) {
@@ -100,14 +100,14 @@ impl<'a, M: Tree<Moves>> WorkingCopy<'a, M> {
 }
 
 /// Whether a forward pass, which has only `&`, may write the tensor of this row of the original.
-fn is_writable(row: &Row) -> bool {
+fn is_writable(row: &TensorEntry) -> bool {
     let is_buffer = !row.parameter && !row.tensor.requires_grad();
     let is_dense = || row.meta().is_ok_and(|meta| meta.strided);
-    row.is_saved() && row.tie.is_none() && (is_buffer || row.in_cell) && is_dense()
+    row.first_saved && (is_buffer || row.in_cell) && is_dense()
 }
 
-/// The values of those `copies`, on the host.
-fn writable_values(originals: &[Row], copies: &[Row]) -> Result<Vec<tch::Tensor>> {
+/// Host copies of the `copies` whose originals are [writable](is_writable).
+fn writable_values(originals: &[TensorEntry], copies: &[TensorEntry]) -> Result<Vec<tch::Tensor>> {
     let writable = originals.iter().zip(copies).filter(|(row, _)| is_writable(row));
     let tensors = Vec::from_iter(writable.map(|(_, copy)| copy.tensor.shallow_clone()));
     transfer(&tensors, Request { detached: true, ..Request::to(Cpu, Copying::Always) })

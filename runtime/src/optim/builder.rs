@@ -174,48 +174,30 @@ impl<O> Builder<O> {
 
     /// Every setting but the learning rate, which may change and is stored by itself.
     fn to_json(&self) -> String {
-        let Hyperparameters {
-            method,
-            weight_decay,
-            beta1,
-            beta2,
-            eps,
-            momentum,
-            dampening,
-            nesterov,
-            ..
-        } = self.rule;
-        let group = |Group { pattern, lr_scale, weight_decay }: &Group| json!({ "lr_scale": lr_scale, "pattern": pattern, "weight_decay": weight_decay });
-        let mut settings = match method {
+        let rule = &self.rule;
+        let group = |group: &Group| json!({ "lr_scale": group.lr_scale, "pattern": group.pattern, "weight_decay": group.weight_decay });
+        let mut settings = match rule.method {
             Method::Sgd => {
-                json!({ "dampening": dampening, "momentum": momentum, "nesterov": nesterov })
+                json!({ "dampening": rule.dampening, "momentum": rule.momentum, "nesterov": rule.nesterov })
             }
-            Method::Adam | Method::AdamW => json!({ "betas": [beta1, beta2], "eps": eps }),
+            Method::Adam | Method::AdamW => {
+                json!({ "betas": [rule.beta1, rule.beta2], "eps": rule.eps })
+            }
         };
         settings["exclude"] = json!(self.excluded);
         settings["groups"] = self.groups.iter().map(group).collect();
-        settings["optimizer"] = json!(format!("{method:?}"));
-        settings["weight_decay"] = json!(weight_decay);
+        settings["optimizer"] = json!(format!("{:?}", rule.method));
+        settings["weight_decay"] = json!(rule.weight_decay);
         // A program can turn on serde_json's own order of keys.
         settings.sort_all_objects();
         settings.to_string()
     }
 
     fn check(&self) -> Result<()> {
-        let Hyperparameters {
-            lr,
-            weight_decay,
-            beta1,
-            beta2,
-            eps,
-            momentum,
-            dampening,
-            nesterov,
-            ..
-        } = self.rule;
-        expect_non_negative("learning rate", lr)?;
-        expect_non_negative("weight decay", weight_decay)?;
-        expect_non_negative("`eps`", eps)?;
+        let Hyperparameters { beta1, beta2, momentum, dampening, nesterov, .. } = self.rule;
+        expect_non_negative("learning rate", self.rule.lr)?;
+        expect_non_negative("weight decay", self.rule.weight_decay)?;
+        expect_non_negative("`eps`", self.rule.eps)?;
         expect_non_negative("momentum", momentum)?;
         expect_non_negative("dampening", dampening)?;
         for group in &self.groups {

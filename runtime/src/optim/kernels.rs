@@ -9,18 +9,15 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tch::Kind;
 
-use super::widened::{self, Scratch};
+use super::widened::{self, Scratch, Vectors, run_fused};
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::autograd::mark_written;
 use crate::sys::fused::{Checked, Hyperparameters, StepNumber, TensorLists};
-use crate::sys::inspect::{TensorMeta, inspect};
+use crate::sys::inspect::TensorMeta;
 
 /// A parameter, its gradient and its state.
 pub(super) type Operands<'a> = SmallVec<[(&'a tch::Tensor, TensorMeta<'a>); 5]>;
-
-/// The same, each as a vector of its elements in one order.
-pub(super) type Vectors = SmallVec<[tch::Tensor; 5]>;
 
 /// Parameters of one dtype on one device that take the same step.
 struct KernelCall<'a> {
@@ -105,20 +102,6 @@ impl<'a> Updates<'a> {
         }
         Ok(())
     }
-}
-
-/// Updates parameters from vectors that suit the kernel.
-pub(super) fn run_fused<'a>(
-    rows: impl Iterator<Item = &'a [tch::Tensor]>,
-    rule: Hyperparameters,
-    step: &StepNumber,
-) -> Result<()> {
-    let mut batch = TensorLists::new(rule);
-    for row in rows {
-        let meta = row.iter().map(inspect).collect::<Result<SmallVec<[_; 4]>>>()?;
-        batch.push(Checked::new(meta.iter(), &rule).expect("the vectors suit the kernel"));
-    }
-    batch.run(step)
 }
 
 impl Member {

@@ -10,10 +10,10 @@ use crate::sys::inspect::{Id, TensorMeta, inspect};
 use crate::transfer::{Copying, Request, transfer};
 use crate::tree::{LeafRef, Path, Role, each_tensor, same_device};
 
-/// Goes through a model's leaves beside the slots.
+/// Matches a model's leaves, by path, with the optimizer's `ParamSlot`s.
 pub(super) struct Pairing<'s> {
     state: &'s OptimizerState,
-    /// The slot that is expected next. While the model is as it was, no path is printed.
+    /// The slot that is expected next. If the order is unchanged, no path string is built.
     next: usize,
     /// The tensor that was found for each slot; 0 until then.
     found: Vec<Id>,

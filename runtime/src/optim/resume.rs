@@ -3,18 +3,10 @@
 use serde_json::{Map, Value};
 use tch::Kind;
 
-use super::state::{OptimizerState, ParamState, Precision, Treatment, under};
+use super::state::{OptimizerState, ParamState, Precision, Treatment, Undo, under};
 use crate::error::printable;
 use crate::error::{Error, ErrorKind, Result};
 use crate::tree::{Content, FileContents, LazyState, Path};
-
-/// What a load has changed before it writes.
-pub(super) struct Undo {
-    /// The position of each slot that was given other state or none, and what it had.
-    replaced: Vec<(usize, Option<ParamState>)>,
-    /// A file of version 0.1 has none, and a load can ignore them.
-    pub file_has_settings: bool,
-}
 
 impl LazyState for OptimizerState {
     fn prepare(&mut self, at: &Path<'_>, file: &dyn FileContents) -> Result<()> {
@@ -40,7 +32,7 @@ impl LazyState for OptimizerState {
                 };
                 let precision =
                     Precision { kind, remainder: matches!(contents[4], Content::Stored(_)) };
-                if slot.state.as_ref().is_some_and(|state| state.has(precision)) {
+                if slot.state.as_ref().is_some_and(|state| state.precision == precision) {
                     continue;
                 }
                 Some(

@@ -6,7 +6,6 @@ use std::{fmt, sync::Arc};
 use rustc_hash::FxHashMap;
 use tch::Kind;
 
-use super::resume::Undo;
 use super::widened::is_narrow;
 use crate::device::AnyDevice;
 use crate::sys::fused::{Hyperparameters, Method};
@@ -22,6 +21,14 @@ pub(super) struct OptimizerState {
     pub settings: Arc<Settings>,
     /// Set while a load is under way.
     pub undo: Option<Undo>,
+}
+
+/// What a load has changed before it writes.
+pub(super) struct Undo {
+    /// The position of each slot that was given other state or none, and what it had.
+    pub replaced: Vec<(usize, Option<ParamState>)>,
+    /// A file of version 0.1 has none, and a load can ignore them.
+    pub file_has_settings: bool,
 }
 
 /// What is fixed when an optimizer is built.
@@ -99,6 +106,8 @@ pub(super) struct ParamState {
     exp_avg_sq: Option<Tensor>,
     /// For a 16-bit parameter, what rounding took from its `f32` value.
     remainder: Option<Tensor>,
+    #[typetorch(skip)]
+    pub precision: Precision,
 }
 
 /// The dtype of a parameter's state, and whether that has a remainder.
@@ -132,6 +141,7 @@ impl ParamState {
             exp_avg: zeros(adam)?,
             exp_avg_sq: zeros(adam)?,
             remainder: zeros(remainder)?,
+            precision: Precision { kind, remainder },
         })
     }
 
@@ -155,13 +165,8 @@ impl ParamState {
         Ok(new)
     }
 
-    pub fn has(&self, Precision { kind, remainder }: Precision) -> bool {
-        self.remainder.is_some() == remainder
-            && self.buffers().next().is_none_or(|first| first.dtype() == kind)
-    }
-
     pub fn suits(&self, parameter: &TensorMeta<'_>) -> bool {
-        parameter.kind().is_ok_and(|kind| self.has(Precision::for_parameter(kind)))
+        parameter.kind().is_ok_and(|kind| self.precision == Precision::for_parameter(kind))
     }
 
     /// The tensors that are shaped like the parameter: those of the kernel in its order, and then the
@@ -336,7 +341,7 @@ impl Rebuild<Self> for OptimizerState {
 
 impl fmt::Debug for OptimizerState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("State")
+        f.debug_struct("OptimizerState")
             .field("learning_rate", &self.lr.get())
             .field("parameters", &self.slots.iter().filter(|slot| slot.state.is_some()).count())
             .finish()

@@ -90,10 +90,10 @@ impl OptimizerState {
         let start = |pending: &Pending<'_>| {
             let (old, rule) =
                 (self.slots[pending.slot].state.as_ref(), &self.settings.rules[pending.rule]);
-            expect_updatable(&pending.meta, rule.method, &inspect(&pending.gradient)?)?;
             if old.is_some_and(|old| old.suits(&pending.meta)) {
                 return Ok(None);
             }
+            expect_updatable(&pending.meta, rule.method, &inspect(&pending.gradient)?)?;
             for buffer in old.iter().flat_map(|old| old.buffers()) {
                 expect_alike(
                     (pending.leaf, &pending.meta),
@@ -114,6 +114,7 @@ impl OptimizerState {
         lr: f64,
     ) -> Result<Vec<i64>> {
         let (mut updates, mut steps) = (Updates::default(), Vec::with_capacity(pending.len()));
+        let mut operands = Operands::new();
         for ((pending, started), overlaps) in pending.iter().zip(started).zip(overlapping(pending)?)
         {
             let state = started
@@ -121,18 +122,17 @@ impl OptimizerState {
                 .or(self.slots[pending.slot].state.as_ref())
                 .expect("it is started");
             let mut add = || {
-                let mut operands = Operands::new();
-                operands.extend([
-                    (pending.leaf.tch, pending.meta),
-                    (&pending.gradient, inspect(&pending.gradient)?),
-                ]);
+                let (rule, gradient) =
+                    (self.settings.rules[pending.rule], inspect(&pending.gradient)?);
+                expect_updatable(&pending.meta, rule.method, &gradient)?;
+                operands.clear();
+                operands.extend([(pending.leaf.tch, pending.meta), (&pending.gradient, gradient)]);
                 for buffer in state.buffers() {
                     let state = inspect(buffer.as_tch())?;
                     expect_alike((pending.leaf, &pending.meta), (buffer.device(), &state))?;
                     operands.push((buffer.as_tch(), state));
                 }
-                let (rule, step) =
-                    (self.settings.rules[pending.rule], next_step(state.step.get())?);
+                let step = next_step(state.step.get())?;
                 steps.push(step);
                 updates.add(
                     &operands,

@@ -5,12 +5,12 @@
 //! would go stale when something else writes the weight; a remainder is dropped once it would change
 //! the weight that it is added to.
 
+use smallvec::SmallVec;
 use tch::{Kind, Tensor};
 
-use super::kernels::{Vectors, run_fused};
 use crate::device::AnyDevice;
 use crate::error::Result;
-use crate::sys::fused::{Hyperparameters, StepNumber};
+use crate::sys::fused::{Checked, Hyperparameters, StepNumber, TensorLists};
 use crate::sys::inspect::inspect;
 use crate::sys::number;
 use crate::sys::stream::queue_copies;
@@ -19,6 +19,23 @@ use crate::transfer::chunk::{self, Chunk};
 /// How many elements a chunk has: on the host, few enough to stay in the cache.
 const HOST_CHUNK: usize = 1 << 18;
 const GPU_CHUNK: usize = 1 << 22;
+
+/// A parameter, its gradient and its state, each as a vector of its elements in one order.
+pub(super) type Vectors = SmallVec<[Tensor; 5]>;
+
+/// Updates parameters from vectors that suit the kernel.
+pub(super) fn run_fused<'a>(
+    rows: impl Iterator<Item = &'a [tch::Tensor]>,
+    rule: Hyperparameters,
+    step: &StepNumber,
+) -> Result<()> {
+    let mut batch = TensorLists::new(rule);
+    for row in rows {
+        let meta = row.iter().map(inspect).collect::<Result<SmallVec<[_; 4]>>>()?;
+        batch.push(Checked::new(meta.iter(), &rule).expect("the vectors suit the kernel"));
+    }
+    batch.run(step)
+}
 
 pub(super) fn is_narrow(kind: Kind) -> bool {
     matches!(kind, Kind::Half | Kind::BFloat16)

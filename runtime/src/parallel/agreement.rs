@@ -82,7 +82,7 @@ impl Agreed {
                 Vec::<i32>::try_from(tch::Tensor::f_stack(&together, 0)?.f_to(tch::Device::Cpu)?)?
             }
         };
-        Ok(vote::cast((writes, sums)))
+        Ok(vote::of((writes, sums)))
     }
 
     /// For when the votes differ. Unlike machines round a step differently, and then all take rank

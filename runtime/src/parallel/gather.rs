@@ -1,12 +1,45 @@
-//! The types of shards that can be joined into one batch.
+//! The `Scatter` trait, and the types of shards that can be joined into one batch.
 
-use super::Divisible;
 use super::join::{Joiner, ShardSource};
+use super::scatter::{Divisible, ScatterTo};
 use super::shards::Join;
 use crate::device::Device;
 use crate::error::Result;
 use crate::moves::{Rewrite, ToDevice};
 use crate::tree::{Moves, Rebuild, Tree};
+
+/// Splits a batch over devices, and joins the shards again. Every [`ToDevice`] value has it.
+///
+/// ```
+/// use typetorch::prelude::*;
+///
+/// let x: Tensor<S2<10, 3>, f32, Cpu> = Tensor::randn(Cpu);
+/// let shards = x.scatter((Cpu, CpuN::<1>, CpuN::<2>))?;
+/// let _: &Tensor<S2<4, 3>, f32, Cpu> = &shards.0;
+/// let _: &Tensor<S2<3, 3>, f32, CpuN<2>> = &shards.2;
+///
+/// let whole: Tensor<S2<10, 3>, f32, Cpu> = shards.gather(Cpu)?;
+/// assert_eq!(whole.to_vec(), x.to_vec());
+/// # Ok::<(), typetorch::Error>(())
+/// ```
+///
+/// # Errors
+/// Fields that disagree on the number of rows, a field whose rows are unclear, and shards that differ
+/// in anything but their rows. The error names the field.
+pub trait Scatter: Tree<Moves> + Sized {
+    /// One shard for each device: a tuple for a tuple of devices, a `Vec` for a list. The first
+    /// shards get one row more if the rows do not divide evenly. The gradient flows back.
+    fn scatter<Ds: ScatterTo<Self>>(&self, devices: Ds) -> Result<Ds::Shards> {
+        devices.shards(self)
+    }
+
+    /// Joins a tuple or `Vec` of shards on `device`. The gradient flows back.
+    fn gather<D: GatherFrom<Self>>(&self, device: D) -> Result<D::Whole> {
+        device.whole(self, ShardSource::Scatter)
+    }
+}
+
+impl<X: Tree<Moves>> Scatter for X {}
 
 /// A device on which `Shards`, a tuple of up to 8 or a `Vec`, can be joined.
 #[diagnostic::on_unimplemented(

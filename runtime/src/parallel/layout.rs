@@ -10,7 +10,7 @@ use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::inspect::{Id, TensorMeta, inspect};
 use crate::sys::read_only::Storages;
-use crate::tree::{Moves, Row, Tree, each_tensor, table};
+use crate::tree::{Moves, TensorEntry, Tree, each_tensor, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
@@ -20,13 +20,13 @@ pub(super) enum Class {
     Buffer,
     /// Handed to the replicas, and never taken back.
     Transient,
-    /// A second handle or a stored view: it needs no care of its own.
+    /// A second handle or a stored view: it is copied and updated through its `leader`.
     Follower,
 }
 
 /// A row of the model's table, which it dereferences to.
 pub(super) struct ModelLeaf {
-    row: Row,
+    row: TensorEntry,
     pub class: Class,
     /// A forward pass may write it: it is no parameter, or one that is in a cell.
     pub writable: bool,
@@ -35,9 +35,9 @@ pub(super) struct ModelLeaf {
 }
 
 impl Deref for ModelLeaf {
-    type Target = Row;
+    type Target = TensorEntry;
 
-    fn deref(&self) -> &Row {
+    fn deref(&self) -> &TensorEntry {
         &self.row
     }
 }

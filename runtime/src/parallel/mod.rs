@@ -31,9 +31,9 @@ mod threads;
 mod training;
 mod worker;
 
-pub use gather::GatherFrom;
+pub use gather::{GatherFrom, Scatter};
 pub use items::Items;
 pub use loss::Loss;
 pub use runner::{DataParallel, Failure};
-pub use scatter::{Divisible, Scatter, ScatterTo};
+pub use scatter::{Divisible, ScatterTo};
 pub use world::World;

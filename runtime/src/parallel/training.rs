@@ -55,7 +55,7 @@ impl Replicas {
             1 => Default::default(),
             _ => [
                 self.agreed.vote(&self.layout, &self.revisions)?,
-                vote::cast((&used, [earlier.items, earlier.means, earlier.sums].map(f64::to_bits))),
+                vote::of((&used, [earlier.items, earlier.means, earlier.sums].map(f64::to_bits))),
             ],
         };
         let (mut totals, mut units, mut values) =
@@ -72,7 +72,8 @@ impl Replicas {
         Ok(BatchResult { earlier, totals, rows, leads: true, used, units, writes, votes })
     }
 
-    /// Makes this process's pass the whole job's, in one small exchange if all is as usual.
+    /// Sums this rank's totals with the others', and checks that their models agree. It takes one
+    /// exchange, unless a buffer was written, a parameter was unused or the ranks differ.
     pub fn sync_ranks(
         &mut self,
         Hardware { world, .. }: Hardware<'_>,
@@ -96,7 +97,7 @@ impl Replicas {
             }) => {
                 let irregular = flag(used.contains(&false) || writes.changed.contains(&true));
                 let counts = [0.0, irregular, *rows, *loss, *items, *means, *sums];
-                let layout = vote::cast(&self.layout.description);
+                let layout = vote::of(&self.layout.description);
                 summary.copy_from_slice(&[&counts[..], &layout, &votes[0], &votes[1]].concat());
             }
         }
@@ -164,7 +165,7 @@ impl Replicas {
                 (false, _) => Summed::Withheld,
             };
             merged.apply(&self.layout)?;
-            // The write that was just made is not the optimizer's.
+            // Count the merge's writes now, or `await_step` would take them for the optimizer's.
             self.revisions.update(&self.layout)?;
             self.give_gradient(&pass.used, summed)?;
             Ok((Accumulated { totals, used: pass.used }, merged))

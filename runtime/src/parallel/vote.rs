@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 /// The numbers that a rank adds to the sum: two 16-bit parts of a hash, each with its square.
 pub(super) type Vote = [f64; 4];
 
-pub(super) fn cast(value: impl Hash) -> Vote {
+pub(super) fn of(value: impl Hash) -> Vote {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     let [a, b] = [0, 16].map(|shift| f64::from((hasher.finish() >> shift) as u16));

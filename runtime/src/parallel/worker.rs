@@ -17,7 +17,7 @@ use crate::sealed::Token;
 use crate::sys::autograd::{clear_gradient, recording};
 use crate::sys::inspect::inspect;
 use crate::sys::stream::{self, queue_copies};
-use crate::transfer::{Copying, Request, Transfer, transfer, view_like, writable};
+use crate::transfer::{Copying, Request, Transfer, transfer, view_like, without_repeats};
 use crate::tree::replace_tensors;
 
 pub(super) struct ReplicaTensors {
@@ -83,7 +83,7 @@ impl ReplicaTensors {
                 clear_gradient(&copy)?;
                 if entry.class != Class::Follower {
                     let same_at = (revisions.numbers[position], inspect(&copy)?.version);
-                    let pair = recording(false, || writable(&copy, &entry.tensor))?;
+                    let pair = recording(false, || without_repeats(&copy, &entry.tensor))?;
                     copies.push(Copied {
                         position,
                         pair,

@@ -146,7 +146,7 @@ impl World {
         if self.size() == 1 {
             return Ok(());
         }
-        let mut message = [&vote::cast(call)[..], &[0.0; ROOM]].concat();
+        let mut message = [&vote::of(call)[..], &[0.0; ROOM]].concat();
         message[4..][..values.len()].copy_from_slice(values);
         self.add_up(&mut message)?;
         if vote::is_unanimous(&message[..4], self.size()) {

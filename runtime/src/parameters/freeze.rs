@@ -3,10 +3,14 @@
 use crate::dtype;
 use crate::error::Result;
 use crate::sys::{autograd, note::Note};
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 use crate::tree::pattern::Pattern;
 
-pub(super) fn set_trainable(rows: &[Row], pattern: &Pattern, trainable: bool) -> Result<()> {
+pub(super) fn set_trainable(
+    rows: &[TensorEntry],
+    pattern: &Pattern,
+    trainable: bool,
+) -> Result<()> {
     let mut candidates = Vec::new();
     for (index, row) in rows.iter().enumerate() {
         if can_train(row, pattern)? {
@@ -43,7 +47,7 @@ pub(super) fn set_trainable(rows: &[Row], pattern: &Pattern, trainable: bool) ->
 }
 
 /// Whether `row` is a float parameter, or a raw tensor that `pattern` spells out.
-fn can_train(row: &Row, pattern: &Pattern) -> Result<bool> {
+fn can_train(row: &TensorEntry, pattern: &Pattern) -> Result<bool> {
     let meta = row.meta()?;
     let differentiable = meta.trainable || meta.kind().is_ok_and(dtype::is_float);
     if !differentiable || meta.computed || row.view_of.is_some() {

@@ -5,7 +5,7 @@ use tch::Kind;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{autograd, note::Note, number};
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 
 /// What PyTorch adds to the norm before dividing by it.
 const EPSILON: f64 = 1e-6;
@@ -17,7 +17,7 @@ impl Error {
     }
 }
 
-pub(super) fn clip_norm(parameters: &[Row], max_norm: f64) -> Result<f64> {
+pub(super) fn clip_norm(parameters: &[TensorEntry], max_norm: f64) -> Result<f64> {
     if max_norm.is_nan() || max_norm <= 0.0 {
         let message = format!("the largest gradient norm must be above 0, not {max_norm}");
         return Err(Error::new(ErrorKind::Invalid, message));

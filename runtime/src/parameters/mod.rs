@@ -8,20 +8,19 @@ mod submodules;
 mod summary;
 mod zip;
 
-use std::{any::type_name, path::Path};
+use std::path::Path;
 
+use rustc_hash::FxHashSet;
 pub use summary::Summary;
 
 pub use crate::moves::AnyLeaf;
 
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::Result;
-use crate::sys::autograd;
+use crate::sys::{autograd, inspect::inspect};
 use crate::tensor::{Parameter, Tensor};
 use crate::tree::pattern::Pattern;
-use crate::tree::{
-    self, Mode, NodeMut, Part, Row, Submodule, Tree, each_node_mut, each_tensor, table,
-};
+use crate::tree::{self, Mode, Part, Submodule, TensorEntry, Tree, each_mode, each_tensor, table};
 
 /// A value whose parameters have PyTorch's names. Derive it.
 ///
@@ -53,7 +52,9 @@ pub trait Parameters: Tree {
     #[track_caller]
     #[doc(alias("variables", "trainable_variables"))]
     fn named_parameters(&self) -> Vec<(String, Parameter)> {
-        let named = |row: Row| (row.path.clone(), Parameter { tensor: row.tensor() });
+        let named = |row: TensorEntry| {
+            (row.path, Parameter { tensor: Tensor::assume(row.tensor.into_inner(), row.device) })
+        };
         distinct(self, true).expect(UNLISTED).into_iter().map(named).collect()
     }
 
@@ -61,13 +62,13 @@ pub trait Parameters: Tree {
     #[track_caller]
     #[doc(alias("buffers"))]
     fn named_buffers(&self) -> Vec<(String, Tensor)> {
-        let named = |row: Row| (row.path.clone(), row.tensor());
+        let named = |row: TensorEntry| (row.path.clone(), row.tensor());
         distinct(self, false).expect(UNLISTED).into_iter().map(named).collect()
     }
 
     /// Every tensor with its path, role and ties, in the order of the fields.
     #[doc(alias("state_dict"))]
-    fn tensor_table(&self) -> Result<Vec<Row>> {
+    fn tensor_table(&self) -> Result<Vec<TensorEntry>> {
         table(self)
     }
 
@@ -123,8 +124,8 @@ pub trait Parameters: Tree {
     /// Updates each parameter and buffer in place from the one at the same path in `other`.
     ///
     /// `update` gets the path, this value's tensor, and the other's with this one's device and dtype.
-    /// It gets a tie once, and autograd records nothing. If the two values differ in a path, a shape
-    /// or a tie, the error names the first such path and nothing has changed. If `update` leaves a
+    /// It gets a tie once, and autograd records nothing. If the other value differs in a path or a
+    /// shape, or lacks a tie, the error names the first such path and nothing has changed. If `update` leaves a
     /// tensor with another shape or dtype, the error names it, and the earlier ones have been updated.
     ///
     /// ```
@@ -225,8 +226,7 @@ pub trait Parameters: Tree {
         Self: Sized,
     {
         submodules::visit::<L>(self, |at, module| {
-            let alike = submodules::family(Submodule::type_name(module))
-                == submodules::family(type_name::<L>());
+            let alike = submodules::is_like::<L>(Submodule::type_name(module));
             if alike { visit(&at.text(), &mut (module as _)).map(|()| true) } else { Ok(false) }
         })
     }
@@ -267,13 +267,13 @@ pub trait Parameters: Tree {
     /// Sets every [`Mode`] in the value to training.
     #[track_caller]
     fn train(&mut self) {
-        set_mode(self, Mode::Train);
+        each_mode(self, |mode| *mode = Mode::Train).expect(UNSWITCHED);
     }
 
     /// Sets every [`Mode`] in the value to evaluation.
     #[track_caller]
     fn eval(&mut self) {
-        set_mode(self, Mode::Eval);
+        each_mode(self, |mode| *mode = Mode::Eval).expect(UNSWITCHED);
     }
 
     /// A table of the tensors' paths, shapes, dtypes, devices and ties, with totals. Print it.
@@ -306,10 +306,11 @@ pub trait Parameters: Tree {
 
 impl<M: Tree + ?Sized> Parameters for M {}
 
+const UNSWITCHED: &str = "cannot switch between training and evaluation";
 const UNLISTED: &str = "cannot list the tensors";
 
 /// The parameters or else the buffers, with each tie once.
-fn distinct(model: &(impl Tree + ?Sized), parameters: bool) -> Result<Vec<Row>> {
+fn distinct(model: &(impl Tree + ?Sized), parameters: bool) -> Result<Vec<TensorEntry>> {
     let mut rows = table(model)?;
     rows.retain(|row| row.parameter == parameters && row.tie.is_none());
     // Whoever lists a copy's parameters means to use them as its own, as with tch's optimizers.
@@ -321,19 +322,17 @@ fn distinct(model: &(impl Tree + ?Sized), parameters: bool) -> Result<Vec<Row>> 
 
 /// The elements of the distinct parameters, or of the `trainable` ones alone.
 fn count(model: &(impl Tree + ?Sized), trainable: bool) -> Result<usize> {
-    let counts = |row: &&Row| {
-        row.parameter && row.tie.is_none() && (!trainable || row.tensor.requires_grad())
-    };
-    Ok(table(model)?.iter().filter(counts).map(|row| row.tensor.numel()).sum())
-}
-
-#[track_caller]
-fn set_mode(model: &mut (impl Tree + ?Sized), mode: Mode) {
-    let walked = each_node_mut(model, |_, node| {
-        if let NodeMut::Mode(switch) = node {
-            *switch = mode;
+    // It needs no paths, which would take three times as long.
+    let (mut seen, mut total) = (FxHashSet::default(), 0);
+    each_tensor(model, |_, leaf| {
+        let meta = inspect(leaf.tch)?;
+        if meta.is_parameter(leaf.declared.role)
+            && (meta.trainable || !trainable)
+            && seen.insert(meta.id)
+        {
+            total += meta.elements as usize;
         }
         Ok(())
-    });
-    walked.expect("cannot switch between training and evaluation");
+    })?;
+    Ok(total)
 }

@@ -6,10 +6,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::inspect::inspect;
 use crate::tensor::Tensor;
 use crate::transfer::assign;
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 
 /// Copies each of `values` into its parameter, once all are known to fit.
-pub(super) fn replace(parameters: &[Row], values: &[Tensor]) -> Result<()> {
+pub(super) fn replace(parameters: &[TensorEntry], values: &[Tensor]) -> Result<()> {
     if parameters.len() != values.len() {
         let (expected, found) = (parameters.len(), values.len());
         let message = format!("expected {expected} tensors, one for each parameter, found {found}");

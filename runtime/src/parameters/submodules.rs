@@ -16,9 +16,11 @@ pub(super) fn visit<'s, L: ?Sized>(
     if visitor.found { Ok(()) } else { Err(Error::new(ErrorKind::Invalid, message())) }
 }
 
-/// A type's name without its generic arguments.
-pub(super) fn family(name: &str) -> &str {
-    name.split('<').next().unwrap_or(name)
+/// Whether the type with this `name` is `L`, but for generic arguments. For one of tch's layers in its
+/// `Movable`, it is the layer that counts.
+pub(super) fn is_like<L>(name: &str) -> bool {
+    let wanted = type_name::<L>().rsplit("::Movable<").next().unwrap_or_default();
+    wanted.split(['<', '>']).next() == name.split('<').next()
 }
 
 struct Visitor<F> {

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::dtype;
 use crate::error::Result;
 use crate::error::printable;
-use crate::tree::Row;
+use crate::tree::TensorEntry;
 
 /// A table of a model's tensors, for printing.
 ///
@@ -33,7 +33,7 @@ struct Line {
 }
 
 impl Summary {
-    pub(super) fn new(rows: &[Row]) -> Result<Self> {
+    pub(super) fn new(rows: &[TensorEntry]) -> Result<Self> {
         let mut summary =
             Self { lines: Vec::new(), trainable: 0, frozen: 0, buffers: 0, memory: Vec::new() };
         rows.iter().try_for_each(|row| summary.add(row, rows))?;
@@ -42,7 +42,7 @@ impl Summary {
         Ok(summary)
     }
 
-    fn add(&mut self, row: &Row, rows: &[Row]) -> Result<()> {
+    fn add(&mut self, row: &TensorEntry, rows: &[TensorEntry]) -> Result<()> {
         let meta = row.meta()?;
         let (kind, device) = (meta.kind()?, row.device.to_string());
         let shared = row.tie.map(|to| ("tied to ", to)).or(row.view_of.map(|of| ("view of ", of)));
@@ -59,7 +59,7 @@ impl Summary {
             Some((_, sum)) => *sum += bytes,
             None => self.memory.push((device.clone(), bytes)),
         }
-        let segments = |row: &Row| row.path.split('.').map(printable).collect();
+        let segments = |row: &TensorEntry| row.path.split('.').map(printable).collect();
         let role = shared.map_or(role, |(relation, _)| relation).into();
         self.lines.push(Line {
             path: segments(row),

@@ -7,59 +7,48 @@ use crate::dtype::{self, bf16, f16};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{autograd::recording, inspect::inspect, number};
 use crate::tensor::Tensor;
-use crate::transfer::{Copying, Request, assign, overflowing, transfer};
-use crate::tree::Row;
+use crate::transfer::{Copying, Request, assign, assign_together, overflowing, transfer};
+use crate::tree::TensorEntry;
 
 /// Calls `update` with each tensor of `own` and its counterpart in `other`, as `zip_tensors` says.
 pub(super) fn zip(
-    own: &[Row],
-    other: &[Row],
+    own: &[TensorEntry],
+    other: &[TensorEntry],
     update: &mut dyn FnMut(&str, &mut Tensor, &Tensor) -> Result<()>,
 ) -> Result<()> {
-    let read: FxHashSet<_> =
-        other.iter().map(|row| Ok(row.meta()?.memory())).collect::<Result<_>>()?;
+    let (pairs, read) =
+        (pair(own, other)?, FxHashSet::from_iter(other.iter().map(|row| row.memory)));
     let mut postponed = Vec::new();
-    let mut update_one = |(own, other): (&Row, &Row)| {
-        let meta = own.meta()?;
-        let (kind, mut theirs) = (meta.kind()?, other.tensor());
-        if (other.device, other.meta()?.kind()?) != (own.device, kind) {
-            let dtype = Some(kind).filter(|&kind| dtype::has_gradients(kind));
-            theirs = transfer(
-                &theirs,
-                Request { dtype, detached: true, ..Request::to(own.device, Copying::IfNeeded) },
-            )?;
-        }
-        // Elements that are read or written again under another path must keep their values until then.
-        let repeats = own.shares_storage || !meta.dense || read.contains(&meta.memory());
-        let values = if repeats {
-            own.tensor.f_to_dtype(kind, false, true)?
-        } else {
-            own.tensor.f_detach()?
+    for (own, other) in pairs {
+        let mut update_one = || {
+            let (meta, mut theirs) = (own.meta()?, other.tensor());
+            let kind = meta.kind()?;
+            if (other.device, theirs.dtype()) != (own.device, kind) {
+                let dtype = Some(kind).filter(|&kind| dtype::has_gradients(kind));
+                let request = Request::to(own.device, Copying::IfNeeded);
+                theirs = transfer(&theirs, Request { dtype, detached: true, ..request })?;
+            }
+            // Elements that are read or written again under another path must keep their values until then.
+            if meta.strided && (own.shares_storage || !meta.dense || read.contains(&own.memory)) {
+                let mut value =
+                    Tensor::assume(own.tensor.f_to_dtype(kind, false, true)?, own.device);
+                update(&own.path, &mut value, &theirs).and_then(|()| own.expect_like(&value))?;
+                postponed.push((&*own.path, own.tensor.shallow_clone(), value.into_tch()));
+                return Ok(());
+            }
+            let mut value = own.tensor();
+            update(&own.path, &mut value, &theirs)?;
+            if inspect(value.as_tch())?.id == meta.id {
+                return Ok(());
+            }
+            own.expect_like(&value).and_then(|()| assign(&own.tensor, value.as_tch()))
         };
-        let (id, mut value) =
-            (inspect(&values)?.id, Tensor::assume(values.shallow_clone(), own.device));
-        update(&own.path, &mut value, &theirs)?;
-        let replaced = inspect(value.as_tch())?.id != id;
-        if replaced || repeats {
-            own.expect_like(&value)?;
-        }
-        match repeats {
-            true => postponed.push((own.tensor.shallow_clone(), value)),
-            false if replaced => assign(&own.tensor, value.as_tch())?,
-            false => {}
-        }
-        Ok(())
-    };
-    let pairs = pair(own, other)?;
-    recording(false, || {
-        pairs
-            .into_iter()
-            .try_for_each(|pair| update_one(pair).map_err(|error: Error| error.at(&pair.0.path)))
-    })?;
-    postponed.iter().try_for_each(|(tensor, value)| assign(tensor, value.as_tch()))
+        recording(false, &mut update_one).map_err(|error| error.at(&own.path))?;
+    }
+    assign_together(&postponed)
 }
 
-pub(super) fn lerp(own: &[Row], other: &[Row], weight: f64) -> Result<()> {
+pub(super) fn lerp(own: &[TensorEntry], other: &[TensorEntry], weight: f64) -> Result<()> {
     if !weight.is_finite() {
         return Err(Error::new(
             ErrorKind::Invalid,
@@ -80,32 +69,47 @@ pub(super) fn lerp(own: &[Row], other: &[Row], weight: f64) -> Result<()> {
     }
     zip(own, other, &mut |_, own, other| match dtype::has_gradients(own.dtype()) {
         _ if weight == 0.0 => Ok(()),
-        true if weight != 1.0 => {
-            number::lerp_in_place(own.as_tch(), other.as_tch(), weight.into()).map(drop)
-        }
+        true if weight != 1.0 => lerp_tensor(own.as_tch(), other.as_tch(), weight),
         _ => assign(own.as_tch(), other.as_tch()),
     })
 }
 
+fn lerp_tensor(own: &tch::Tensor, other: &tch::Tensor, weight: f64) -> Result<()> {
+    // libtorch's formula makes NaN of an infinity, which a mask has and a weight that trains has not.
+    let is_finite = |tensor: &tch::Tensor| tensor.f_sum(None)?.f_isfinite()?.f_is_nonzero();
+    if other.requires_grad() || is_finite(own)? && is_finite(other)? {
+        return number::lerp_in_place(own, other, weight.into()).map(drop);
+    }
+    let infinite = own.f_isinf()?.f_logical_or(&other.f_isinf()?)?;
+    let mixed =
+        number::mul(own, (1.0 - weight).into())?.f_add(&number::mul(other, weight.into())?)?;
+    assign(own, &mixed.f_where_self(&infinite, &number::lerp_in_place(own, other, weight.into())?)?)
+}
+
 /// Each distinct saved tensor of `own` with its counterpart, or the first difference between the two.
-fn pair<'r>(own: &'r [Row], other: &'r [Row]) -> Result<Vec<(&'r Row, &'r Row)>> {
-    let by_path = |rows: &'r [Row]| {
-        let mut by_path = FxHashMap::default();
+fn pair<'r>(
+    own: &'r [TensorEntry],
+    other: &'r [TensorEntry],
+) -> Result<Vec<(&'r TensorEntry, &'r TensorEntry)>> {
+    let by_path = |rows: &'r [TensorEntry]| {
+        let mut by_path = FxHashMap::with_capacity_and_hasher(rows.len(), Default::default());
         let repeated =
             rows.iter().find(|row| row.is_saved() && by_path.insert(&*row.path, *row).is_some());
         repeated.map_or(Ok(by_path), |row| Err(row.repeated_path()))
     };
     let (ours, theirs, mut pairs) = (by_path(own)?, by_path(other)?, Vec::new());
-    let lacks = |row: &Row, who: &str| {
+    let mut firsts = vec![None; own.len()];
+    let lacks = |row: &TensorEntry, who: &str| {
         Error::new(ErrorKind::Shape, format!("{who} has no such tensor")).at(&row.path)
     };
     for position in 0..own.len().max(other.len()) {
         if let Some(row) = own.get(position).filter(|row| row.is_saved()) {
             let &counterpart =
                 theirs.get(&*row.path).ok_or_else(|| lacks(row, "the other value"))?;
-            let first = row.tie.and_then(|first| theirs.get(&*own[first].path));
-            compare(row, counterpart, first.copied()).map_err(|error| error.at(&row.path))?;
-            pairs.extend(first.is_none().then_some((row, counterpart)));
+            let first = *firsts[row.tie.unwrap_or(position)].get_or_insert(counterpart);
+            compare(row, counterpart, (!row.first_saved).then_some(first))
+                .map_err(|error| error.at(&row.path))?;
+            pairs.extend(row.first_saved.then_some((row, counterpart)));
         }
         if let Some(row) =
             other.get(position).filter(|row| row.is_saved() && !ours.contains_key(&*row.path))
@@ -117,7 +121,7 @@ fn pair<'r>(own: &'r [Row], other: &'r [Row]) -> Result<Vec<(&'r Row, &'r Row)>>
 }
 
 /// `first` is the counterpart of the tensor that `own` is tied to, if it is.
-fn compare(own: &Row, other: &Row, first: Option<&Row>) -> Result<()> {
+fn compare(own: &TensorEntry, other: &TensorEntry, first: Option<&TensorEntry>) -> Result<()> {
     let (a, b) = (own.meta()?, other.meta()?);
     let (kind, other_kind) = (a.kind()?, b.kind()?);
     let differ = |error, a: String, b: String| {
@@ -128,11 +132,7 @@ fn compare(own: &Row, other: &Row, first: Option<&Row>) -> Result<()> {
     } else if kind != other_kind && !(dtype::is_float(kind) && dtype::is_float(other_kind)) {
         differ(ErrorKind::DType, dtype::name(kind), dtype::name(other_kind))
     } else if let Some(value) = overflowing(&other.tensor, kind)? {
-        differ(
-            ErrorKind::DType,
-            dtype::name(kind),
-            format!("holds {value:e}, which would overflow,"),
-        )
+        differ(ErrorKind::DType, dtype::name(kind), format!("would overflow at {value:e}"))
     } else if let Some(first) = first.filter(|first| first.meta().is_ok_and(|meta| meta.id != b.id))
     {
         differ(ErrorKind::Tie, format!("tied to `{}`", first.path), "not".into())

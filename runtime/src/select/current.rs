@@ -9,15 +9,15 @@ use super::preference::{Preference, VARIABLE};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 
-struct Selection {
+struct SelectionState {
     preference: Option<Preference>,
     choice: Option<Choice>,
     warned: Vec<String>,
 }
 
-fn state() -> MutexGuard<'static, Selection> {
-    static STATE: Mutex<Selection> =
-        Mutex::new(Selection { preference: None, choice: None, warned: Vec::new() });
+fn state() -> MutexGuard<'static, SelectionState> {
+    static STATE: Mutex<SelectionState> =
+        Mutex::new(SelectionState { preference: None, choice: None, warned: Vec::new() });
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

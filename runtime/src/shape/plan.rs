@@ -76,7 +76,7 @@ pub(crate) struct ReshapePlan {
     /// For each named axis of the new shape, the position of that axis in the old one.
     namesakes: [Option<usize>; RANK],
     /// Sizes with which libtorch needs no look at the old shape, with -1 for the axis that fits.
-    settled: Option<[i64; RANK]>,
+    static_sizes: Option<[i64; RANK]>,
 }
 
 impl ReshapePlan {
@@ -94,7 +94,7 @@ impl ReshapePlan {
             groups: [Group { old: (0, 0), new: (0, 0) }; RANK + 1],
             group_count: 0,
             namesakes: [None; RANK],
-            settled: None,
+            static_sizes: None,
         };
         let (mut start, mut next_namesake, mut i) = ((0, 0), 0, 0);
         while i < to.len() {
@@ -195,7 +195,7 @@ impl ReshapePlan {
         }
         // libtorch compares only the totals, which says enough about one group at most.
         if run_time <= 1 && unproven <= allowed && fixed_elements(to) != 0 {
-            self.settled = Some(sizes);
+            self.static_sizes = Some(sizes);
         }
         Ok(())
     }
@@ -243,8 +243,8 @@ impl ReshapePlan {
     }
 
     #[inline]
-    pub fn settled(&self) -> Option<&[i64]> {
-        self.settled.as_ref().map(|sizes| &sizes[..self.rank])
+    pub fn static_sizes(&self) -> Option<&[i64]> {
+        self.static_sizes.as_ref().map(|sizes| &sizes[..self.rank])
     }
 }
 

@@ -12,7 +12,7 @@ unsafe extern "C" {
     fn tt_bump_version(tensor: *const C_tensor) -> Status;
 }
 
-/// The gradient of `tensor`, whose `meta` these are. Unlike tch's `grad`, it is safe while another
+/// The gradient of `tensor`, which `meta` describes. Unlike tch's `grad`, it is safe while another
 /// thread runs a backward pass. A sparse one is a snapshot.
 pub(crate) fn gradient(tensor: &tch::Tensor, meta: &TensorMeta<'_>) -> Result<Option<tch::Tensor>> {
     if !meta.has_gradient {

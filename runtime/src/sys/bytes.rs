@@ -166,19 +166,20 @@ impl Bytes<'_> {
     pub fn has_infinity(self, kind: Kind) -> Result<bool> {
         macro_rules! any_is {
             ($infinity:expr, $word:ty) => {{
-                let (words, mut found) = (self.pointer()?.cast::<$word>(), false);
+                let (words, mut nearest) = (self.pointer()?.cast::<$word>(), <$word>::MAX);
                 for index in 0..self.len / size_of::<$word>() {
                     // SAFETY: the word lies within `len`.
-                    found |= unsafe { words.add(index).read_unaligned() } << 1 == $infinity << 1;
+                    let word = unsafe { words.add(index).read_unaligned() };
+                    nearest = nearest.min(word & <$word>::MAX ^ $infinity.to_bits() as $word);
                 }
-                found
+                nearest == 0
             }};
         }
         Ok(match kind {
-            Kind::Half | Kind::ComplexHalf => any_is!(half::f16::INFINITY.to_bits(), u16),
-            Kind::BFloat16 => any_is!(half::bf16::INFINITY.to_bits(), u16),
-            Kind::Float | Kind::ComplexFloat => any_is!(f32::INFINITY.to_bits(), u32),
-            Kind::Double | Kind::ComplexDouble => any_is!(f64::INFINITY.to_bits(), u64),
+            Kind::Half | Kind::ComplexHalf => any_is!(half::f16::INFINITY, i16),
+            Kind::BFloat16 => any_is!(half::bf16::INFINITY, i16),
+            Kind::Float | Kind::ComplexFloat => any_is!(f32::INFINITY, i32),
+            Kind::Double | Kind::ComplexDouble => any_is!(f64::INFINITY, i64),
             _ => false,
         })
     }

@@ -31,7 +31,7 @@ pub(crate) struct Note {
     summed: AtomicU8,
     /// The parameters that it is a copy of, directly or through other copies.
     originals: SmallVec<[Weak<Note>; 1]>,
-    /// The program has shown that it wants this copy's own gradient.
+    /// This copy has been stepped, listed, or had its gradient read or cleared, so that is not lost.
     independent: AtomicBool,
     /// Its copies that have had a gradient since its own was last cleared.
     copies_with_gradient: Mutex<Vec<Arc<Note>>>,
@@ -85,7 +85,7 @@ impl Note {
         self.copies_with_gradient().clear();
     }
 
-    /// Fails if the parameter has a gradient that its slot does not show.
+    /// Fails if the gradient is `Withheld`: still accumulating on each rank, and so not in `grad`.
     pub fn expect_shown(&self) -> Result<()> {
         if self.summed() != Summed::Withheld {
             return Ok(());
@@ -125,7 +125,7 @@ impl Note {
 }
 
 /// Notes that the new parameter `copy` is a copy of `original`.
-pub(crate) fn link(
+pub(crate) fn mark_copy(
     copy: &tch::Tensor,
     original: &tch::Tensor,
     meta: &TensorMeta<'_>,

@@ -75,6 +75,10 @@ impl SyncTensor {
     pub fn new(tensor: tch::Tensor) -> Self {
         Self(tensor)
     }
+
+    pub fn into_inner(self) -> tch::Tensor {
+        self.0
+    }
 }
 
 impl std::ops::Deref for SyncTensor {

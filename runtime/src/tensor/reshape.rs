@@ -160,7 +160,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         apply("reshape", &[&self.handle], || {
             // If libtorch refuses the settled sizes, the longer way says why.
             if let Some(Ok(plan)) = plan
-                && let Some(sizes) = plan.settled()
+                && let Some(sizes) = plan.static_sizes()
                 && let Ok(reshaped) = x.f_reshape(sizes)
             {
                 return Ok(reshaped);

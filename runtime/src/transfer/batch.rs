@@ -34,7 +34,7 @@ struct Direction {
     background: bool,
 }
 
-/// Few results need no allocation.
+/// Holds up to four tensors without allocating.
 pub(super) type Tensors = SmallVec<[tch::Tensor; 4]>;
 
 impl<'a> Job<'a> {
@@ -143,7 +143,7 @@ fn run_directions(ring: &mut Ring, directions: &[Vec<Job<'_>>]) -> Result<Vec<Co
 /// How many tensors a thread makes at a time.
 const TENSORS_PER_TASK: usize = 128;
 
-/// Puts each job's tensor on its place.
+/// Wraps each job's allocation in a tensor.
 fn make_tensors(jobs: &[Job<'_>], places: &[Allocation]) -> Result<Tensors> {
     let tensor = |(job, place): (&Job<'_>, &Allocation)| {
         place.tensor(job.direction.cast.to, Form::Like(job.source), job.trainable)

@@ -16,12 +16,12 @@ use crate::sys::stream::queue_copies;
 const FEW: usize = 8;
 
 /// A chunk's elements in the dtype that they cross in.
-pub(super) enum Laid {
+pub(super) enum ChunkData {
     Whole(tch::Tensor),
     Windows(Vec<tch::Tensor>),
 }
 
-impl Laid {
+impl ChunkData {
     /// The start of a vector of bytes, as the whole of `chunk`.
     pub fn on(bytes: &tch::Tensor, chunk: &Chunk, wire: Kind) -> Result<Self> {
         inspect(bytes)?.alias(wire, 0, chunk.len).map(Self::Whole)
@@ -76,26 +76,26 @@ impl CardEnd {
         if self.scratch.is_some() { wire } else { self.kind }
     }
 
-    fn windows(&self, chunk: &Chunk) -> Result<Laid> {
-        chunk.windows_of(&self.vectors).map(Laid::Windows)
+    fn windows(&self, chunk: &Chunk) -> Result<ChunkData> {
+        chunk.windows_of(&self.vectors).map(ChunkData::Windows)
     }
 
     /// The scratch memory, if `chunk` is to pass through it.
-    fn scratch_for(&self, chunk: &Chunk, wire: Kind) -> Result<Option<Laid>> {
+    fn scratch_for(&self, chunk: &Chunk, wire: Kind) -> Result<Option<ChunkData>> {
         let wanted = wire != self.kind || chunk.windows.len() > FEW;
         let scratch = self.scratch.as_ref().filter(|_| wanted);
-        scratch.map(|scratch| Laid::on(scratch, chunk, wire)).transpose()
+        scratch.map(|scratch| ChunkData::on(scratch, chunk, wire)).transpose()
     }
 
     /// The elements of `chunk`, ready to leave. They are good until the next call.
-    pub fn send(&self, chunk: &Chunk, wire: Kind) -> Result<Laid> {
+    pub fn send(&self, chunk: &Chunk, wire: Kind) -> Result<ChunkData> {
         let Some(scratch) = self.scratch_for(chunk, wire)? else { return self.windows(chunk) };
         scratch.copy_from(&self.windows(chunk)?, chunk)?;
         Ok(scratch)
     }
 
     /// Queues the copies that write `chunk` from `source`.
-    pub fn receive(&self, chunk: &Chunk, wire: Kind, source: &Laid) -> Result<()> {
+    pub fn receive(&self, chunk: &Chunk, wire: Kind, source: &ChunkData) -> Result<()> {
         let scratch = self.scratch_for(chunk, wire)?;
         scratch.iter().try_for_each(|scratch| scratch.copy_from(source, chunk))?;
         self.windows(chunk)?.copy_from(scratch.as_ref().unwrap_or(source), chunk)

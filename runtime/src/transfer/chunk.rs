@@ -1,4 +1,4 @@
-//! Cuts a list of vectors into chunks that each fit a buffer.
+//! Cuts a list of vectors (tensors flattened to one axis) into chunks that each fit a buffer.
 
 use std::ops::Range;
 

@@ -78,7 +78,7 @@ fn copy_with_gradients(
     for (item, result) in items.iter().zip(&results) {
         let Some(result) = result else { continue };
         if item.trainable() {
-            note::link(result, item.tensor, &item.meta)?;
+            note::mark_copy(result, item.tensor, &item.meta)?;
         } else if item.meta.note().is_some_and(Note::is_frozen) {
             Note::of(result)?.set_frozen();
         }

@@ -1,4 +1,4 @@
-//! One tensor on its way, and an error about some.
+//! A tensor to copy, and an error that names leaves by their positions.
 
 use tch::Kind;
 

@@ -6,7 +6,7 @@
 //! | find the ties and overlapping views, and keep them | [`copy`], [`plan`], [`overlap`], [`views`] |
 //! | copy dense tensors as one batch | [`batch`]; on the host [`packing`] and [`host`] |
 //! | stream them to, from and between cards | [`staged`], [`chunk`], [`ring`], [`card`] |
-//! | leave to libtorch what has gaps or a history | [`strided`] |
+//! | leave to libtorch non-dense tensors and those that autograd tracks | [`strided`] |
 //! | write into tensors that exist, as a load does | [`mod@overwrite`] |
 
 mod batch;
@@ -31,7 +31,9 @@ pub(crate) use batch::read;
 pub(crate) use host::Source;
 pub(crate) use overflow::{can_overflow, overflowing};
 pub(crate) use overlap::sweep;
-pub(crate) use overwrite::{Overwrite, assign, contradictions, overwrite, same_bits, writable};
+pub(crate) use overwrite::{
+    Overwrite, assign, assign_together, contradictions, overwrite, same_bits, without_repeats,
+};
 pub(crate) use packing::allocate;
 pub(crate) use request::{Copying, Request, Route};
 pub(crate) use values::{Transfer, transfer};

@@ -56,7 +56,7 @@ fn first_lost(source: &tch::Tensor, cast: &tch::Tensor) -> Result<Option<f64>> {
 
 /// A finite number of `values` that a cast to `to` would make infinite.
 pub(crate) fn overflowing(values: &tch::Tensor, to: Kind) -> Result<Option<f64>> {
-    if values.numel() == 0 || !can_overflow(values.f_kind()?, to) {
+    if !can_overflow(values.f_kind()?, to) || values.numel() == 0 {
         return Ok(None);
     }
     let (least, greatest) = numbers(values)?.f_aminmax(None, false)?;

@@ -8,7 +8,7 @@ use super::overlap::{self, View, overlapping_pairs};
 use super::ring::Ring;
 use super::{batch, staged, strided};
 use crate::device::AnyDevice;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result, printable};
 use crate::sys::block::Block;
 use crate::sys::inspect::inspect;
 use crate::sys::{autograd, stream};
@@ -101,14 +101,42 @@ fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
 /// Copies `values`, which have its shape, into `tensor`, unseen by autograd.
 pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
     inspect(tensor)?.expect_writable()?;
-    let (mut to, from) = writable(&tensor.f_detach()?, &values.f_detach()?)?;
+    let (mut to, from) = without_repeats(&tensor.f_detach()?, &values.f_detach()?)?;
     strided::copy_into(&mut to, &from)
+}
+
+/// [`assign`] for tensors that may overlap. If two would get different values for one element, it
+/// writes nothing, and the error has their paths. Each write is a path, a tensor and its values.
+pub(crate) fn assign_together(writes: &[(&str, tch::Tensor, tch::Tensor)]) -> Result<()> {
+    let on_host = |(.., values): &(_, _, tch::Tensor)| {
+        values.f_detach()?.f_to(tch::Device::Cpu)?.f_contiguous()
+    };
+    let values = writes.iter().map(on_host).collect::<Result<Vec<_>, _>>()?;
+    let mut overwrites = Vec::new();
+    for ((_, tensor, _), values) in writes.iter().zip(&values) {
+        overwrites.push(Overwrite {
+            tensor,
+            source: Source::Memory(inspect(values)?.bytes()?),
+            kind: values.f_kind()?,
+        });
+    }
+    if let Some(&(a, b)) = contradictions(&overwrites)?.first() {
+        let message = format!(
+            "it shares elements with `{}`, and they would get different values",
+            printable(writes[b].0)
+        );
+        return Err(Error::new(ErrorKind::Tie, message).at(writes[a].0));
+    }
+    overwrite(&overwrites)
 }
 
 /// Handles for a copy into `to` from a tensor of its shape, which repeat few elements. An axis along
 /// which `to` is expanded is cut to one element, since libtorch refuses to write it. Windows that
 /// slide alike in both become the run that they cover.
-pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Tensor, tch::Tensor)> {
+pub(crate) fn without_repeats(
+    to: &tch::Tensor,
+    from: &tch::Tensor,
+) -> Result<(tch::Tensor, tch::Tensor)> {
     let meta = inspect(to)?;
     let mut pair = (to.shallow_clone(), from.shallow_clone());
     for (axis, (&stride, &size)) in (0..).zip(meta.strides().iter().zip(meta.sizes())) {
@@ -132,7 +160,9 @@ pub(crate) fn writable(to: &tch::Tensor, from: &tch::Tensor) -> Result<(tch::Ten
 /// itself where a tensor repeats its elements.
 pub(crate) fn contradictions(writes: &[Overwrite<'_>]) -> Result<Vec<(usize, usize)>> {
     let metas = writes.iter().map(|write| inspect(write.tensor)).collect::<Result<Vec<_>>>()?;
-    let groups = ties::storage_groups(0..writes.len(), |index| (&metas[index], Role::Tensor));
+    let groups = ties::storage_groups(metas.iter().map(|meta| meta.memory()).zip(0..), |index| {
+        Ok((metas[index], Role::Tensor))
+    })?;
     let mut groups: Vec<Vec<_>> =
         groups.iter().map(|group| group.iter().map(|member| member.index).collect()).collect();
     let grouped: FxHashSet<_> = groups.iter().flatten().copied().collect();
@@ -159,7 +189,7 @@ pub(crate) fn contradictions(writes: &[Overwrite<'_>]) -> Result<Vec<(usize, usi
     Ok(found)
 }
 
-/// Tries out writes into one storage on scratch memory, and returns the `suspects` that lose.
+/// Tries out writes into one storage on scratch memory, and returns the `suspects` that another write changes.
 fn find_clobbered_writes(
     writes: &[Overwrite<'_>],
     suspects: Vec<(usize, usize)>,

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::sys::block::{Block, Form, HOST_ALIGNMENT};
 use crate::sys::bytes::Bytes;
 
-/// From this many results on, a warm mapping is worth trying. Those have a limit for the process.
+/// From this many results on, they share a reused mapping (`Block::warm`), if one is free.
 const MANY: usize = 16;
 
 /// A smaller result would keep too much of a page that it shares.

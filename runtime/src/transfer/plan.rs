@@ -32,9 +32,10 @@ impl CopyPlan {
         let (mut plan, mut alone): (_, SmallVec<[_; 16]>) =
             (Self::default(), smallvec![true; items.len()]);
         for value in values {
-            for group in ties::storage_groups(value, |index| {
-                (&items[index].meta, items[index].destination.role)
-            }) {
+            let memories = value.map(|index| (items[index].meta.memory(), index));
+            for group in ties::storage_groups(memories, |index| {
+                Ok((items[index].meta, items[index].destination.role))
+            })? {
                 group.iter().for_each(|member| alone[member.index] = false);
                 plan.add_storage_group(items, &group)?;
             }
@@ -114,7 +115,7 @@ impl CopyPlan {
     }
 }
 
-/// Gives items that share elements one destination, or fails if their types part them. Returns
+/// Gives items that share elements one destination, or fails if theirs differ. Returns
 /// whether all are kept as they are.
 fn share_destination(items: &mut [Item<'_>], set: &[Member]) -> Result<bool, LeafError> {
     let all = || set.iter().map(|member| &items[member.index]);

@@ -32,7 +32,7 @@ pub(crate) struct Request<'a> {
     pub detached: bool,
 }
 
-/// Where dynamic leaves go.
+/// Where leaves go whose new type names no device.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Route {
     Stay,
@@ -52,7 +52,7 @@ pub(crate) enum Copying {
 }
 
 impl Request<'_> {
-    /// An independent copy, of which only the types decide the place.
+    /// An independent copy. A tensor changes device or dtype only if its new type names another.
     pub const STAY: Self = Self {
         route: Route::Stay,
         dtype: None,
@@ -85,12 +85,12 @@ pub(super) struct Destination {
     pub detached: bool,
 }
 
-/// What the leaves of the values so far were told.
+/// The destinations that the rebuilds of one transfer have recorded.
 #[derive(Default)]
 pub(super) struct Decisions {
     /// One for each tensor, in walking order.
     pub destinations: RefCell<Vec<Destination>>,
-    /// The values include an optimizer, so their copy trains by itself.
+    /// An optimizer is copied too, so the new parameters' gradients are not meant for the originals.
     pub has_optimizer: Cell<bool>,
 }
 
@@ -124,7 +124,9 @@ impl Policy for RequestPolicy<'_> {
             device = self.place(now, routed, [leaf.declared.placement, new.placement])?;
             let in_place = self.check_move(now, routed, device, raw)?;
             kind = self.new_kind(leaf, new, self.dtype(at, cx))?;
-            keep = in_place && kind.is_none() && copying != Copying::Always;
+            // A cache must be all the copy's own, not only those of its tensors that are converted.
+            let always = copying == Copying::Always || detached && at.transient;
+            keep = in_place && kind.is_none() && !always;
         }
         let destination = Destination { role: new.role, device, kind, keep, background, detached };
         self.decisions.destinations.borrow_mut().push(destination);

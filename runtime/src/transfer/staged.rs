@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use super::card::{CardEnd, Laid};
+use super::card::{CardEnd, ChunkData};
 use super::chunk::{self, BUFFER, Chunk, Window};
 use super::host::{self, Cast, Fill, Source};
 use super::ring::{BUFFERS, Ring};
@@ -31,7 +31,7 @@ pub(super) fn upload(
         pack(inspect(ring.buffer(turn))?.bytes()?, &chunk, sources, Cast { to: wire, ..cast })?;
         for end in &ends {
             ring.queue(turn, end.card, |buffer| {
-                end.receive(&chunk, wire, &Laid::on(buffer, &chunk, wire)?)
+                end.receive(&chunk, wire, &ChunkData::on(buffer, &chunk, wire)?)
             })?;
         }
     }
@@ -72,7 +72,7 @@ pub(super) fn download(
         for chunk in unrequested.by_ref().take(BUFFERS - requested.len()) {
             let turn = ring.next(chunk.len * width)?;
             ring.queue(turn, card, |buffer| {
-                Laid::on(buffer, chunk, wire)?.copy_from(&end.send(chunk, wire)?, chunk)
+                ChunkData::on(buffer, chunk, wire)?.copy_from(&end.send(chunk, wire)?, chunk)
             })?;
             requested.push_back((chunk, turn));
         }

@@ -11,9 +11,9 @@ use crate::tree::{BatchPolicy, Context, Moves, Path, Rebuild, Tree, each_tensor,
 
 /// Carries out `request` on one value.
 pub(crate) fn transfer<A, B: Rebuild<A>>(source: &A, request: Request<'_>) -> Result<B> {
-    let batch = Transfer::default();
-    let mut value = batch.rebuild(source, request)?;
-    batch.finish([&mut value as _])?;
+    let all = Transfer::default();
+    let mut value = all.rebuild(source, request)?;
+    all.finish([&mut value as _])?;
     Ok(value)
 }
 

@@ -4,7 +4,7 @@ use tch::Kind;
 
 use super::leaf::Item;
 use super::overlap::{self, View};
-use super::overwrite::writable;
+use super::overwrite::without_repeats;
 use super::strided;
 use crate::error::Result;
 use crate::sys::{autograd::recording, inspect::inspect};
@@ -97,7 +97,7 @@ impl OverlapGroup {
             } else {
                 item.tensor.f_detach()?
             };
-            let (mut to, from) = writable(&place(&buffer, view, item)?, &from)?;
+            let (mut to, from) = without_repeats(&place(&buffer, view, item)?, &from)?;
             strided::copy_into(&mut to, &from)?;
         }
         Ok(buffer)

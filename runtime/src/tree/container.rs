@@ -47,9 +47,9 @@ pub trait Container {
     /// The same kind of collection, with other items.
     type With<U>;
 
-    /// Whether named items are visited in the order of their names. A collection needs this if
-    /// [`with_items`](Self::with_items) does not keep their order.
-    const SORTED: bool = false;
+    /// Whether named items are visited in the order of their names, and not in their own. Only a
+    /// collection whose [`with_items`](Self::with_items) keeps their order may set this to `false`.
+    const SORTED: bool = true;
 
     /// The items, with their names in paths. All three methods must use one order.
     fn items(&self) -> impl ExactSizeIterator<Item = (Key<'_>, &Self::Item)>;
@@ -64,7 +64,7 @@ pub trait Container {
 /// An item's segment of a path.
 #[derive(Clone, Copy, Debug)]
 pub enum Key<'a> {
-    /// Its position in a list.
+    /// Its position in a list, whose order [`with_items`](Container::with_items) must keep.
     Index(usize),
     /// Its key in a map. A string is named by its text, and anything else by its `Debug` form.
     Name(&'a dyn Debug),

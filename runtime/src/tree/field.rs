@@ -14,10 +14,7 @@ use super::{Context, Label, Node, NodeMut, Path, Rebuild, Tree, Visit, VisitMut}
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 
-pub enum Field<'a, M> {
-    Tree(Label, &'a dyn Tree<M>),
-    Rows(Label, &'a dyn Rows),
-}
+pub struct Field<'a, M>(Label, &'a dyn Tree<M>);
 
 pub enum FieldMut<'a, 's, M> {
     Tree(Label, &'a mut (dyn Tree<M> + 's)),
@@ -25,16 +22,7 @@ pub enum FieldMut<'a, 's, M> {
 }
 
 pub fn walk_fields<M>(fields: &[Field<'_, M>], at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-    for field in fields {
-        match *field {
-            Field::Tree(label, tree) => tree.walk(&at.field(label)?, visit)?,
-            Field::Rows(label, rows) if let Some(count) = rows.count() => {
-                visit(&at.field(label)?, Node::Rows(count))?
-            }
-            Field::Rows(..) => {}
-        }
-    }
-    Ok(())
+    fields.iter().try_for_each(|Field(label, tree)| tree.walk(&at.field(*label)?, visit))
 }
 
 pub fn walk_fields_mut<'a, 's: 'a, M: 'static, const N: usize>(
@@ -238,7 +226,7 @@ pub struct AsTree<M>(PhantomData<M>);
 
 impl<M> AsTree<M> {
     pub fn node(self, label: Label, field: &impl Tree<M>) -> Field<'_, M> {
-        Field::Tree(label, field)
+        Field(label, field)
     }
 
     pub fn node_mut<'a, 's>(
@@ -268,8 +256,8 @@ impl<M> AsTree<M> {
 pub struct AsRows;
 
 impl AsRows {
-    pub fn node<M>(self, label: Label, field: &impl Rows) -> Field<'_, M> {
-        Field::Rows(label, field)
+    pub fn node<M>(self, label: Label, _: &impl Rows) -> Field<'_, M> {
+        Field(label, &())
     }
 
     pub fn node_mut<'a, 's, M>(

@@ -6,7 +6,7 @@
 //! | To | Use |
 //! |---|---|
 //! | be generic over models | the bounds [`Parameters`](crate::Parameters) and [`ToDevice`](crate::ToDevice) |
-//! | list tensors with their ties | [`Parameters::tensor_table`](crate::Parameters::tensor_table), which gives [`Row`]s |
+//! | list tensors with their ties | [`Parameters::tensor_table`](crate::Parameters::tensor_table), which gives [`TensorEntry`]s |
 //! | hold layers in a collection of your own | [`Container`] |
 //! | give a type a move of its own | [`Leaf`] |
 
@@ -34,6 +34,7 @@ pub use container::{Container, Key, MapKey};
 pub use custom::{Leaf, LeafRequest};
 pub(crate) use lazy::{Content, FileContents, LazyState};
 pub use mode::Mode;
+pub(crate) use mode::each_mode;
 pub use part::Part;
 pub(crate) use part::Selection;
 pub use path::Path;
@@ -42,8 +43,8 @@ pub(crate) use plain::{TensorFree, for_plain_types, for_rebuilt_types};
 pub(crate) use rebuild::{BatchPolicy, InferredTarget, Policy, with_same_tensors};
 pub use rebuild::{Context, Rebuild, TypeChange};
 pub(crate) use references::require_writable;
-pub use table::Row;
-pub(crate) use table::{replace_tensors, table};
+pub use table::TensorEntry;
+pub(crate) use table::{follow_ties, replace_tensors, table};
 pub(crate) use walk::{LeafMut, LeafRef, LeafType, Node, NodeMut, Role, Submodule};
 pub use walk::{Moves, Names, Tree, Visit, VisitMut};
 pub(crate) use walk::{each_node_mut, each_tensor, each_tensor_mut, same_device};

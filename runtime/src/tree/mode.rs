@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Context, Node, NodeMut, Path, Rebuild, Tree, Visit, VisitMut};
+use super::{Context, Node, NodeMut, Path, Rebuild, Tree, Visit, VisitMut, each_node_mut};
 use crate::error::Result;
 use crate::sys::autograd;
 
@@ -96,4 +96,17 @@ impl Rebuild<Self> for Mode {
     fn rebuild(source: &Self, _: &Path<'_>, _: Context<'_>) -> Result<Self> {
         Ok(*source)
     }
+}
+
+/// Calls `change` with each `Mode` in `value`.
+pub(crate) fn each_mode<M>(
+    value: &mut (impl Tree<M> + ?Sized),
+    change: impl Fn(&mut Mode),
+) -> Result<()> {
+    each_node_mut(value, |_, node| {
+        if let NodeMut::Mode(mode) = node {
+            change(mode);
+        }
+        Ok(())
+    })
 }

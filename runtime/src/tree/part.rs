@@ -4,9 +4,9 @@ use super::pattern::Pattern;
 use super::{Node, NodeMut, Path, Submodule, Tree, Visit, VisitMut};
 use crate::error::Result;
 
-/// Some of a model's tensors and modes, under their paths in the whole. `R` is a reference to that.
+/// Some of a model's tensors and modes, under their paths in the whole. `R` is `&M` or `&mut M`.
 ///
-/// It has all the methods of [`Parameters`](crate::Parameters), so it can be counted, optimised,
+/// It has the methods of [`Parameters`](crate::Parameters), but for `visit_modules`. So it can be counted, optimised,
 /// saved, loaded and switched by itself. [`part`](crate::Parameters::part) and
 /// [`part_mut`](crate::Parameters::part_mut) make one.
 ///
@@ -44,7 +44,7 @@ impl Selection {
         self.0.iter().rfind(|(pattern, _)| pattern.covers(path)).is_some_and(|&(_, adds)| adds)
     }
 
-    /// Tests the paths below `root`, which is where the whole is in a larger value.
+    /// `contains` for a part that is itself at `root`, as in a tuple: strips that prefix first.
     fn below(&self, root: &Path<'_>) -> impl Fn(&Path<'_>) -> bool {
         let skipped = root.text().len();
         move |at| self.contains(at.text()[skipped..].trim_start_matches('.'))
@@ -68,8 +68,8 @@ impl<R: Tree> Part<R> {
 
     fn with(mut self, pattern: Pattern, adds: bool) -> Result<Self> {
         let mut paths = Vec::new();
-        self.whole.walk(&Path::ROOT, &mut |at, _| {
-            paths.push(at.text());
+        self.whole.walk(&Path::ROOT, &mut |at, node| {
+            paths.extend((!matches!(node, Node::Unselected)).then(|| at.text()));
             Ok(())
         })?;
         if !paths.iter().any(|path| pattern.covers(path)) {
@@ -108,6 +108,12 @@ impl<'a, 's, F: Fn(&Path<'_>) -> bool> VisitMut<'a, 's> for Filter<'_, 'a, 's, F
     }
 
     fn submodule(&mut self, at: &Path<'_>, module: &mut (dyn Submodule + 's)) -> Result<()> {
-        if self.0(at) { self.1.submodule(at, module) } else { Ok(()) }
+        // A visitor can change all of a module, so it gets none of which something is left out.
+        let mut selected = true;
+        module.walk(at, &mut |at, _| {
+            selected &= self.0(at);
+            Ok(())
+        })?;
+        if selected && self.0(at) { self.1.submodule(at, module) } else { Ok(()) }
     }
 }

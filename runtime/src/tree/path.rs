@@ -50,7 +50,7 @@ enum Segment<'a> {
 /// What the fields above a node say about scattering it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Batching {
-    /// It is in no derived value, so no attribute could say anything.
+    /// No derived type encloses it, so it is split along its first axis by default.
     Bare,
     Unmarked,
     Split,

@@ -55,7 +55,7 @@ macro_rules! no_nodes {
     ($([$($generics:tt)*] $plain:ty;)*) => {
         no_nodes!($([$($generics)*] $plain, is_tensor_free;)*);
     };
-    ($([$($generics:tt)*] $plain:ty, $($inert:ident)?;)*) => {$(
+    ($([$($generics:tt)*] $plain:ty, $($tensor_free:ident)?;)*) => {$(
         impl<$($generics)* M> Tree<M> for $plain {
             fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
                 Ok(())
@@ -65,7 +65,7 @@ macro_rules! no_nodes {
                 Ok(())
             }
 
-            $(fn $inert() -> bool {
+            $(fn $tensor_free() -> bool {
                 true
             })?
         }

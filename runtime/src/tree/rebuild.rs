@@ -50,7 +50,7 @@ pub(crate) trait Policy {
         Ok(leaf.device.unwrap_or_default())
     }
 
-    /// The new value of a field that holds a device, given its old and its new type unless it is tch's.
+    /// The new value of a field that holds a device, given its old and new placement (`None` for a `tch::Device`).
     fn device(
         &self,
         now: AnyDevice,
@@ -134,7 +134,7 @@ impl<'a> Context<'a> {
         self.batch.inspect(|batch| batch.other(&format_args!("{name}"), true, at));
     }
 
-    /// The same for plain data.
+    /// Reports a plain value, since a gather must find the same in every shard.
     #[inline]
     pub(super) fn plain<T: Debug>(self, value: &T, at: &Path<'_>) {
         self.batch.filter(|_| size_of::<T>() > 0).inspect(|batch| batch.other(value, false, at));

@@ -24,7 +24,7 @@ impl<T: Tree<Names> + ?Sized> Tree<Names> for &mut T {
 /// Lets `(&model, &optimizer)` be saved as one value. Each row says how a shared reference is
 /// walked, and whether what it leads to is plain data, in which no call has anything to change.
 macro_rules! shared {
-    ($([$($generics:tt)*] $target:ty: $walk:expr, $inert:expr;)*) => {$(
+    ($([$($generics:tt)*] $target:ty: $walk:expr, $tensor_free:expr;)*) => {$(
         #[diagnostic::do_not_recommend]
         impl<$($generics)*> Tree<Names> for &$target {
             fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
@@ -32,11 +32,11 @@ macro_rules! shared {
             }
 
             fn walk_mut<'a, 's: 'a>(&'a mut self, at: &Path<'_>, _: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
-                if $inert { Ok(()) } else { Err(read_only().at(at)) }
+                if $tensor_free { Ok(()) } else { Err(read_only().at(at)) }
             }
 
             fn is_tensor_free() -> bool {
-                $inert
+                $tensor_free
             }
         }
     )*};

@@ -1,12 +1,13 @@
 //! A value's tensors as a list, with their paths, roles and ties.
 
+use rustc_hash::FxHashSet;
 use tch::Kind;
 
 use super::{LeafType, Merge, Role, Tree, each_tensor, each_tensor_mut, same_device, ties};
 use crate::device::AnyDevice;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::inspect::{TensorMeta, inspect};
+use crate::sys::inspect::{Id, TensorMeta, inspect};
 use crate::sys::tensors::SyncTensor;
 use crate::tensor::Tensor;
 
@@ -20,7 +21,7 @@ use crate::tensor::Tensor;
 /// assert_eq!((rows[1].view_of(), rows[2].tied_to()), (Some(0), Some(0)));
 /// # Ok::<(), typetorch::Error>(())
 /// ```
-pub struct Row {
+pub struct TensorEntry {
     pub(crate) path: String,
     pub(crate) tensor: SyncTensor,
     pub(crate) device: AnyDevice,
@@ -28,16 +29,19 @@ pub struct Row {
     pub(crate) parameter: bool,
     pub(crate) transient: bool,
     saved: bool,
+    /// It is saved, and no earlier row that is tied to it is: the one row for a tensor's values.
+    pub(crate) first_saved: bool,
+    pub(crate) memory: Id,
     /// It is in a cell or a lock, and so open to writes through `&`.
     pub(crate) in_cell: bool,
     pub(crate) merge: Option<Merge>,
     pub(crate) tie: Option<usize>,
     pub(crate) view_of: Option<usize>,
-    /// A tensor other than itself is on its storage.
+    /// Another row is a different tensor on the same storage. Ties alone do not count.
     pub(crate) shares_storage: bool,
 }
 
-impl Row {
+impl TensorEntry {
     /// Where it is, such as `blocks.3.attn.weight`.
     pub fn path(&self) -> &str {
         &self.path
@@ -119,18 +123,24 @@ impl Row {
 }
 
 /// A row for each defined tensor of `value`, in the order of its fields.
-pub(crate) fn table<M>(value: &(impl Tree<M> + ?Sized)) -> Result<Vec<Row>> {
+pub(crate) fn table<M>(value: &(impl Tree<M> + ?Sized)) -> Result<Vec<TensorEntry>> {
     let mut rows = Vec::new();
     each_tensor(value, |at, leaf| {
-        let Some(device) = leaf.location()? else { return Ok(()) };
-        rows.push(Row {
+        let meta = inspect(leaf.tch)?;
+        if !meta.defined() {
+            return Ok(());
+        }
+        let device = leaf.device.map_or_else(|| meta.device(), Ok)?;
+        rows.push(TensorEntry {
             path: at.text(),
             tensor: SyncTensor::new(leaf.tch.shallow_clone()),
             device,
             declared: leaf.declared,
-            parameter: leaf.is_parameter()?,
+            memory: meta.memory(),
+            parameter: meta.is_parameter(leaf.declared.role),
             transient: at.transient,
             saved: !at.transient,
+            first_saved: !at.transient,
             in_cell: at.in_cell,
             merge: at.merge,
             tie: None,
@@ -139,10 +149,11 @@ pub(crate) fn table<M>(value: &(impl Tree<M> + ?Sized)) -> Result<Vec<Row>> {
         });
         Ok(())
     })?;
-    let metas = rows.iter().map(Row::meta).collect::<Result<Vec<_>>>()?;
-    for group in
-        ties::storage_groups(0..rows.len(), |index| (&metas[index], rows[index].declared.role))
-    {
+    let memories = rows.iter().map(|row| row.memory).zip(0..);
+    for group in ties::storage_groups(memories, |index| {
+        Ok((rows[index].meta()?, rows[index].declared.role))
+    })? {
+        let mut saved = FxHashSet::default();
         // One handle that calls the tensor a parameter makes it one.
         for member in &group {
             rows[member.first].parameter |= rows[member.index].parameter;
@@ -154,10 +165,18 @@ pub(crate) fn table<M>(value: &(impl Tree<M> + ?Sized)) -> Result<Vec<Row>> {
             let row = &mut rows[index];
             (row.parameter, row.shares_storage, row.saved) =
                 (parameter, shares_storage, row.saved && !follows);
+            row.first_saved = row.saved && saved.insert(first);
             (row.tie, row.view_of) = ((first != index).then_some(first), view_of);
         }
     }
     Ok(rows)
+}
+
+/// Makes each of `tensors` whose row is a tie a handle on that of the tie's first row.
+pub(crate) fn follow_ties(rows: &[TensorEntry], tensors: &mut [tch::Tensor]) {
+    for (position, row) in rows.iter().enumerate() {
+        row.tie.inspect(|&first| tensors[position] = tensors[first].shallow_clone());
+    }
 }
 
 /// Puts handles on `tensors` in `value`, one for each row of its [`table`].

@@ -1,10 +1,12 @@
-//! Finds which of a value's tensors are ties or stored views. Nothing else decides that.
+//! Finds ties (several handles on one tensor) and stored views (a field that holds a view of a
+//! weight, such as its transpose).
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Role;
-use crate::sys::inspect::TensorMeta;
+use crate::error::Result;
+use crate::sys::inspect::{Id, TensorMeta};
 
 /// One of several leaves that are on the same storage. Leaves are named by the caller's indices.
 #[derive(Clone, Copy)]
@@ -16,43 +18,38 @@ pub(crate) struct Member {
     pub view_of: Option<usize>,
 }
 
-/// The sets of two or more of `indices` whose leaves are on one storage, in order. Usually there are
-/// none. `leaf` gives the tensor and the role for an index.
+/// The sets of two or more leaves that are on one storage, in order. Usually there are none.
+///
+/// `memories` has each leaf's [`memory`](TensorMeta::memory) and index, and `leaf` gives the rest.
 pub(crate) fn storage_groups<'a>(
-    indices: impl Iterator<Item = usize>,
-    leaf: impl Fn(usize) -> (&'a TensorMeta<'a>, Role),
-) -> Vec<Vec<Member>> {
-    let keyed =
-        indices.map(|index| (leaf(index).0.memory(), index)).filter(|&(memory, _)| memory != 0);
-    let mut keyed: SmallVec<[_; 8]> = keyed.collect();
+    memories: impl Iterator<Item = (Id, usize)>,
+    leaf: impl Fn(usize) -> Result<(TensorMeta<'a>, Role)>,
+) -> Result<Vec<Vec<Member>>> {
+    let mut keyed: SmallVec<[_; 8]> = memories.filter(|&(memory, _)| memory != 0).collect();
     keyed.sort_unstable();
-    let shared = keyed.chunk_by(|a, b| a.0 == b.0).filter(|group| group.len() > 1);
-    let mut groups: Vec<_> =
-        shared.map(|group| relate(group.iter().map(|pair| pair.1), &leaf)).collect();
+    let mut groups = Vec::new();
+    for group in keyed.chunk_by(|a, b| a.0 == b.0).filter(|group| group.len() > 1) {
+        let leaves = group.iter().map(|&(_, index)| Ok((index, leaf(index)?)));
+        groups.push(relate(&leaves.collect::<Result<Vec<_>>>()?));
+    }
     // Addresses differ from run to run, and an error about a tie must not.
     groups.sort_unstable_by_key(|group| group[0].index);
-    groups
+    Ok(groups)
 }
 
-fn relate<'a>(
-    group: impl Iterator<Item = usize> + Clone,
-    leaf: impl Fn(usize) -> (&'a TensorMeta<'a>, Role),
-) -> Vec<Member> {
-    // For each tensor: its first handle, and the role of the handle that says most about it.
+fn relate(group: &[(usize, (TensorMeta<'_>, Role))]) -> Vec<Member> {
+    // For each tensor: its first handle, and the greatest role among its handles.
     let mut tensors = FxHashMap::default();
-    for (index, (meta, role)) in group.clone().map(|index| (index, leaf(index))) {
-        let (_, known) = tensors.entry(meta.id).or_insert((index, role));
+    for &(index, (ref meta, role)) in group {
+        let (_, known, _) = tensors.entry(meta.id).or_insert((index, role, meta));
         *known = role.max(*known);
     }
-    let member = |index| {
-        let meta = leaf(index).0;
-        let (first, role) = tensors[&meta.id];
-        let base = tensors.get(&meta.base).filter(|&&(base, base_role)| {
-            !meta.is_parameter(role)
-                && base_role != Role::Tensor
-                && leaf(base).0.kind() == meta.kind()
+    let member = |&(index, (ref meta, _)): &(usize, (TensorMeta<'_>, Role))| {
+        let (first, role, _) = tensors[&meta.id];
+        let base = tensors.get(&meta.base).filter(|(_, base_role, base)| {
+            !meta.is_parameter(role) && *base_role != Role::Tensor && base.kind() == meta.kind()
         });
-        Member { index, first, view_of: base.map(|&(base, _)| base) }
+        Member { index, first, view_of: base.map(|base| base.0) }
     };
-    group.map(member).collect()
+    group.iter().map(member).collect()
 }

@@ -31,7 +31,7 @@ pub enum Names {}
 /// ```
 ///
 /// # Errors
-/// A walk fails at a cell or lock that is held for writing, and below 512 nested values.
+/// A walk fails at a cell or lock that is held for writing, or if values nest more than 512 deep.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` lacks a typetorch derive",
     note = "add `#[derive(ToDevice)]` to move it, and `#[derive(Parameters)]` to name its parameters"
@@ -40,7 +40,7 @@ pub trait Tree<M = Names> {
     /// Visits each node. A wrapper passes the call on to what it wraps.
     fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()>;
 
-    /// Visits each node that can be changed, in the same order. `'s` is how long the types live.
+    /// Visits each node that can be changed, in the same order. If `'s` is `'static`, a visitor can downcast.
     fn walk_mut<'a, 's: 'a>(
         &'a mut self,
         at: &Path<'_>,
@@ -104,11 +104,9 @@ impl<T: Tree> Submodule for T {
 pub enum Node<'a> {
     /// A typed or raw tensor, or a parameter.
     Tensor(LeafRef<'a>),
-    /// A user's [`Leaf`](super::Leaf), with its answers.
+    /// A user's [`Leaf`](super::Leaf), with its `location()` and `bytes()`.
     #[allow(missing_docs)]
     Custom { device: Option<AnyDevice>, bytes: usize },
-    /// Plain data with this many rows of a batch.
-    Rows(usize),
     /// A layer's switch between training and evaluation.
     Mode,
     /// Anything that a [`Part`](super::Part) leaves out.
@@ -167,7 +165,7 @@ impl LeafType {
     }
 }
 
-/// Which of the three leaf types a leaf is, ordered by how surely that makes it a parameter.
+/// Which of the three leaf types a leaf is, ordered so that tied handles take the greatest role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
     Tensor,

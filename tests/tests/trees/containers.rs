@@ -16,6 +16,7 @@ struct Labelled<T>(Vec<(&'static str, T)>);
 impl<T> Container for Labelled<T> {
     type Item = T;
     type With<U> = Labelled<U>;
+    const SORTED: bool = false;
 
     fn items(&self) -> impl ExactSizeIterator<Item = (Key<'_>, &T)> {
         Key::named(self.0.iter().map(|(name, item)| (name, item)))

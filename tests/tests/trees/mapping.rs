@@ -73,6 +73,7 @@ fn a_raw_weight_that_was_frozen_is_still_a_parameter() -> Result<()> {
 
     let shared = Shared::new(mapped)?;
     let [a, b] = [shared.instance()?, shared.instance()?];
+    assert_eq!(a.parameter_count(), 1);
     assert!(a[0].data_ptr() == b[0].data_ptr() && a[1].data_ptr() != b[1].data_ptr());
     Ok(())
 }

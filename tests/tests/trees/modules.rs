@@ -51,6 +51,8 @@ fn every_linear_is_initialised_whatever_its_sizes() -> Result<()> {
         linear.map_parameters(|_, p| p.sum().erase())
     });
     refused(wrong, ErrorKind::Shape, "0.body.weight");
+    let mut part = model.part_mut("0")?.except("0.norm")?;
+    refused(part.visit_modules_like::<Net<Cpu>>(|_, net| net.freeze("")), ErrorKind::Invalid, "");
     refused(model.visit_modules(|_, _: &mut Linear<9, 9>| Ok(())), ErrorKind::Invalid, "");
     Ok(())
 }
@@ -73,6 +75,11 @@ fn boxed_layers_and_tchs_layers_are_found() -> Result<()> {
         linear.bs = None;
         Ok(())
     })?;
+    let conv = interop::nn::conv2d(store.root(), 1, 1, 1, Default::default());
+    let mut layers = (conv, interop::nn::batch_norm2d(store.root(), 3, Default::default()));
+    layers.visit_modules(|_, conv: &mut interop::nn::Conv2D| conv.freeze("bias"))?;
+    layers.visit_modules_like::<interop::nn::BatchNorm>(|_, norm| norm.freeze(""))?;
+    assert_eq!(layers.trainable_count(), 1);
     assert_eq!((found, model.parameter_count()), (vec![("0.0".into(), 0.5)], 4));
     Ok(())
 }

@@ -121,3 +121,30 @@ fn its_weights_cannot_be_written_and_frozen_ones_stay_frozen() -> Result<()> {
     assert_eq!(net.head.weight.grad().unwrap().to_vec(), [1.0; 4]);
     Ok(())
 }
+
+#[test]
+fn gradients_that_were_one_tensor_come_back_apart() -> Result<()> {
+    let mut pair = [(); 2].map(|()| Parameter::new(Tensor::<S2<2, 2>, f32, _>::ones(Cpu)));
+    let copy = pair.cast::<f64>()?;
+    (copy[0].as_tch().view(-1) + copy[1].as_tch().view(-1)).square().sum(None).backward();
+    drop(copy);
+    pair.clip_gradient_norm(8_f64.sqrt())?;
+    assert!(
+        gradients(&pair)
+            .into_iter()
+            .flat_map(Option::unwrap)
+            .all(|value| (value - 1.0).abs() < 1e-5)
+    );
+    Ok(())
+}
+
+#[test]
+fn a_cache_is_all_the_copys_own() -> Result<()> {
+    #[derive(ToDevice)]
+    struct Model(Parameter, #[typetorch(transient)] tch::Tensor);
+    let model =
+        Model(Parameter::new(Tensor::from_array([1.0], Cpu).erase()), tch::Tensor::from(0_i64));
+    drop(model.cast::<bf16>()?.1.shallow_clone().fill_(7));
+    assert_eq!(values(&model.1), [0.0]);
+    Ok(())
+}

@@ -84,6 +84,44 @@ fn an_average_takes_no_further_memory() {
     });
 }
 
+#[test]
+fn an_average_of_masks_keeps_their_infinities() -> Result<()> {
+    let mask = |last| Tensor::from_array([f32::NEG_INFINITY, 1.0, last], Cpu);
+    let mut average = mask(f32::INFINITY);
+    average.lerp_towards(&(mask(2.0) * 5), 0.25)?;
+    assert_eq!(average.to_array(), [f32::NEG_INFINITY, 2.0, f32::INFINITY]);
+    Ok(())
+}
+
+#[test]
+fn a_tie_whose_first_handle_is_transient_is_met_once() -> Result<()> {
+    #[derive(ToDevice, Parameters)]
+    struct Model(#[typetorch(transient)] Parameter, Parameter, Parameter);
+    let model = |value: f32| {
+        let weight = Parameter::new(Tensor::from_array([value], Cpu).erase());
+        Model(weight.tied(), weight.tied(), weight)
+    };
+    let mut own = model(1.0).map_tensors(|_, tensor| tensor * 2)?;
+    own.lerp_towards(&model(4.0), 0.5)?;
+    assert_eq!(firsts(&own), [3.0; 3]);
+    Ok(())
+}
+
+#[test]
+fn two_values_for_one_element_are_refused() {
+    let table = tch::Tensor::ones([3], tch::kind::FLOAT_CPU);
+    let mut views = [table.narrow(0, 0, 2), table.narrow(0, 1, 2)];
+    let scaled = |path: &str, tensor: &Tensor| tensor * i64::from(path == "0");
+    refused(views.map_tensors(scaled), ErrorKind::Tie, "1");
+    let other = views.to_device(Cpu).unwrap();
+    refused(
+        views.zip_tensors(&other, |path, own, _| *own = scaled(path, own)),
+        ErrorKind::Tie,
+        "1",
+    );
+    assert_eq!(values(&table), [1.0; 3]);
+}
+
 proptest! {
     #![proptest_config(seeded(64))]
 

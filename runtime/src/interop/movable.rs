@@ -8,7 +8,7 @@ use tch::nn::{self, Module, ModuleT, VarStore};
 use super::layers::Layer;
 use crate::error::Result;
 use crate::moves::{Replicate, Rewrite, ToDevice, unchanged};
-use crate::tree::{Context, Path, Rebuild, Tree, Visit, VisitMut};
+use crate::tree::{Context, Path, Rebuild, Tree, walks};
 use crate::{Device, Float};
 
 /// Makes a layer with the right configuration and the smallest tensors, and draws no random number.
@@ -55,20 +55,13 @@ impl<L: fmt::Debug> fmt::Debug for Movable<L> {
 }
 
 impl<M, L: Tree<M> + Tree> Tree<M> for Movable<L> {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        Tree::<M>::walk(&self.layer, at, visit)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
-        visit.submodule(at, self)?;
-        Tree::<M>::walk_mut(&mut self.layer, at, visit)
+    walks! {
+        |self, at, visit|
+        Tree::<M>::walk(&self.layer, at, visit),
+        {
+            visit.submodule(at, self)?;
+            Tree::<M>::walk_mut(&mut self.layer, at, visit)
+        }
     }
 }
 

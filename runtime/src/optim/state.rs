@@ -11,7 +11,9 @@ use crate::device::AnyDevice;
 use crate::sys::fused::{Hyperparameters, Method};
 use crate::sys::inspect::{Dims, TensorMeta, inspect};
 use crate::transfer::{Request, transfer};
-use crate::tree::{Context, LeafRef, Moves, Names, NodeMut, Path, Rebuild, Tree, Visit, VisitMut};
+use crate::tree::{
+    Context, LeafRef, Moves, Names, NodeMut, Path, Rebuild, Tree, Visit, VisitMut, walks,
+};
 use crate::{Cpu, Elem, Parameters, Result, Tensor, ToDevice};
 
 pub(super) struct OptimizerState {
@@ -225,18 +227,9 @@ macro_rules! numbers {
 numbers!(i64 f64);
 
 impl<T: Elem> Tree<Names> for HostScalar<T> {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        Tree::<Names>::walk(&self.0, at, visit)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        Tree::<Names>::walk(&self.0, at, visit),
         Tree::<Names>::walk_mut(&mut self.0, at, visit)
     }
 }

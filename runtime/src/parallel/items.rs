@@ -7,7 +7,7 @@ use crate::dtype::Float;
 use crate::error::Result;
 use crate::moves::{MapBatch, MapDevice, MapShape, Replicate, Rewrite, ToDevice};
 use crate::shape::{Dim, Shape};
-use crate::tree::{Context, Path, Rebuild, Tree, TypeChange, Visit, VisitMut};
+use crate::tree::{Context, Path, Rebuild, Tree, TypeChange, walks};
 
 /// A list that a scatter splits by item, such as images of different sizes. Each item goes to its
 /// shard whole. It dereferences to its `Vec`.
@@ -54,18 +54,9 @@ impl<T> IntoIterator for Items<T> {
 }
 
 impl<M, T: Tree<M>> Tree<M> for Items<T> {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        self.0.walk(&at.whole(), visit)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        self.0.walk(&at.whole(), visit),
         self.0.walk_mut(&at.whole(), visit)
     }
 }

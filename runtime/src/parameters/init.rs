@@ -2,13 +2,10 @@
 
 use crate::deferred::{self, Distribution};
 use crate::device::Device;
-use crate::dtype::{self, Float};
-use crate::shape::length::saturate;
+use crate::dtype::Float;
 use crate::shape::{Shape, StaticShape};
-use crate::sys::backend;
-use crate::sys::inspect::Dims;
-use crate::tensor::Parameter;
-use crate::tensor::Tensor;
+use crate::tensor::make::{dims, static_sizes};
+use crate::tensor::{Parameter, Tensor};
 
 impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
     /// Uniform samples from `-bound` up to `bound`, as PyTorch's `init.uniform_` draws them.
@@ -17,7 +14,11 @@ impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
     where
         S: StaticShape,
     {
-        Self::uniform_sized(static_sizes::<S>(), bound, device)
+        Self::random(
+            static_sizes::<S>(),
+            device,
+            Distribution::Uniform { low: -bound, high: bound },
+        )
     }
 
     /// As [`uniform`](Self::uniform), given the length of every axis.
@@ -26,7 +27,7 @@ impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
     /// If the sizes are not this shape's, the device is missing or memory runs out.
     #[track_caller]
     pub fn uniform_sized(sizes: impl AsRef<[usize]>, bound: f64, device: D) -> Self {
-        Self::random(sizes.as_ref(), device, Distribution::Uniform { low: -bound, high: bound })
+        Self::random(&dims(sizes), device, Distribution::Uniform { low: -bound, high: bound })
     }
 
     /// Normal samples around 0, as PyTorch's `init.normal_` draws them.
@@ -35,7 +36,7 @@ impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
     where
         S: StaticShape,
     {
-        Self::normal_sized(static_sizes::<S>(), std, device)
+        Self::random(static_sizes::<S>(), device, Distribution::Normal { std })
     }
 
     /// As [`normal`](Self::normal), given the length of every axis.
@@ -44,26 +45,17 @@ impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
     /// If the sizes are not this shape's, the device is missing or memory runs out.
     #[track_caller]
     pub fn normal_sized(sizes: impl AsRef<[usize]>, std: f64, device: D) -> Self {
-        Self::random(sizes.as_ref(), device, Distribution::Normal { std })
+        Self::random(&dims(sizes), device, Distribution::Normal { std })
     }
 
     #[track_caller]
-    fn random(sizes: &[usize], device: D, distribution: Distribution) -> Self {
-        let sizes: Dims = sizes.iter().copied().map(saturate).collect();
-        let make = || {
-            backend::require(device.to_any())?;
-            let options = (dtype::kind_of::<T>(), device.to_any().into());
-            let leaf =
-                deferred::random(distribution, &sizes, options)?.f_set_requires_grad(true)?;
-            Tensor::from_tch_on(leaf, device)
+    fn random(sizes: &[i64], device: D, distribution: Distribution) -> Self {
+        let draw = |sizes: &[i64], place| {
+            deferred::random(distribution, sizes, place)?.f_set_requires_grad(true)
         };
-        match make() {
+        match Tensor::make("Parameter", sizes, device, draw) {
             Ok(tensor) => Self { tensor },
-            Err(error) => panic!("{error}, in a new parameter of {sizes:?} on {}", device.to_any()),
+            Err(error) => panic!("{error}"),
         }
     }
-}
-
-fn static_sizes<S: StaticShape>() -> Vec<usize> {
-    S::AXES.unwrap_or_default().iter().filter_map(|axis| axis.size).collect()
 }

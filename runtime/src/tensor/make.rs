@@ -18,7 +18,7 @@ use crate::sys::{backend, number};
 
 /// The lengths in `S`'s type.
 #[inline]
-fn static_sizes<S: StaticShape>() -> &'static [i64] {
+pub(crate) fn static_sizes<S: StaticShape>() -> &'static [i64] {
     let (sizes, rank) = &const {
         let (axes, mut sizes, mut i) = (S::AXES.unwrap(), [0; RANK], 0);
         while i < axes.len() {
@@ -31,7 +31,7 @@ fn static_sizes<S: StaticShape>() -> &'static [i64] {
 }
 
 /// `sizes` for libtorch.
-pub(super) fn dims(sizes: impl AsRef<[usize]>) -> Dims {
+pub(crate) fn dims(sizes: impl AsRef<[usize]>) -> Dims {
     sizes.as_ref().iter().copied().map(saturate).collect()
 }
 

@@ -11,7 +11,7 @@ pub(crate) mod data;
 pub(crate) mod dispatch;
 mod format;
 mod gradual;
-mod make;
+pub(crate) mod make;
 
 // Operations.
 mod autograd;

@@ -49,6 +49,27 @@ pub(crate) use walk::{LeafMut, LeafRef, LeafType, Node, NodeMut, Role, Submodule
 pub use walk::{Moves, Names, Tree, Visit, VisitMut};
 pub(crate) use walk::{each_node_mut, each_tensor, each_tensor_mut, same_device};
 
+/// Writes the two methods of a [`Tree`] impl, from the body of `walk` and that of `walk_mut`.
+macro_rules! walks {
+    (|$this:ident, $at:ident, $visit:ident| $walk:expr, $walk_mut:expr) => {
+        fn walk(&$this, $at: &crate::tree::Path<'_>, $visit: &mut crate::tree::Visit<'_>) -> crate::Result<()> {
+            $walk
+        }
+
+        fn walk_mut<'a, 's: 'a>(
+            &'a mut $this,
+            $at: &crate::tree::Path<'_>,
+            $visit: &mut dyn crate::tree::VisitMut<'a, 's>,
+        ) -> crate::Result<()>
+        where
+            Self: 's,
+        {
+            $walk_mut
+        }
+    };
+}
+pub(crate) use walks;
+
 /// Calls `$with!` on the tuples that are trees, as `(index type second-type)` lists.
 macro_rules! for_tuples {
     ($with:ident) => {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Context, Node, NodeMut, Path, Rebuild, Tree, Visit, VisitMut, each_node_mut};
+use super::{Context, Node, NodeMut, Path, Rebuild, Tree, each_node_mut, walks};
 use crate::error::Result;
 use crate::sys::autograd;
 
@@ -76,18 +76,9 @@ impl fmt::Debug for Mode {
 }
 
 impl<M> Tree<M> for Mode {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        visit(at, Node::Mode)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        visit(at, Node::Mode),
         visit.node(at, NodeMut::Mode(self))
     }
 }

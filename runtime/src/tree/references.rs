@@ -1,22 +1,13 @@
 //! References, through which a value is named and saved as it is itself.
 
-use super::{Names, Path, Tree, Visit, VisitMut, each_node_mut};
+use super::{Names, Path, Tree, Visit, VisitMut, each_node_mut, walks};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Lets `(&mut model, &mut optimizer)` be saved and loaded as one value.
 impl<T: Tree<Names> + ?Sized> Tree<Names> for &mut T {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        T::walk(self, at, visit)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        T::walk(self, at, visit),
         T::walk_mut(self, at, visit)
     }
 }

@@ -1,6 +1,8 @@
 //! Tuples and slices, whose items are named by position, and `Option` and `Box`, which add no name.
 
-use super::{Container, Context, Key, Path, Rebuild, Tree, TypeChange, Visit, VisitMut, items};
+use super::{
+    Container, Context, Key, Path, Rebuild, Tree, TypeChange, Visit, VisitMut, items, walks,
+};
 use crate::error::Result;
 
 impl<T> Container for [T] {
@@ -21,18 +23,9 @@ impl<T> Container for [T] {
 }
 
 impl<M, T: Tree<M>> Tree<M> for [T] {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        items::walk(self, at, visit)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        items::walk(self, at, visit),
         items::walk_mut(self, at, visit)
     }
 }
@@ -104,18 +97,9 @@ impl<A, B: Rebuild<A>> Rebuild<Option<A>> for Option<B> {
 }
 
 impl<M, T: Tree<M> + ?Sized> Tree<M> for Box<T> {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        T::walk(self, at, visit)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        T::walk(self, at, visit),
         T::walk_mut(self, at, visit)
     }
 }

@@ -6,24 +6,24 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
 
-// `sys::fused::Rule`.
-struct Rule {
+// `sys::fused::Hyperparameters`.
+struct Hyperparameters {
   double lr, weight_decay, beta1, beta2, eps, momentum, dampening;
   enum : uint8_t { Sgd, Adam, AdamW } method;
   bool nesterov;
 };
-static_assert(sizeof(Rule) == 64 && offsetof(Rule, beta1) == 16 && offsetof(Rule, eps) == 32 &&
-              offsetof(Rule, dampening) == 48 && offsetof(Rule, method) == 56 && offsetof(Rule, nesterov) == 57);
+static_assert(sizeof(Hyperparameters) == 64 && offsetof(Hyperparameters, beta1) == 16 && offsetof(Hyperparameters, eps) == 32 &&
+              offsetof(Hyperparameters, dampening) == 48 && offsetof(Hyperparameters, method) == 56 && offsetof(Hyperparameters, nesterov) == 57);
 
-// `sys::fused::Row`: a parameter, its gradient and up to two tensors of state.
-struct Row {
+// `sys::fused::KernelOperands`: a parameter, its gradient and up to two tensors of state.
+struct KernelOperands {
   c10::TensorImpl *tensors[4];
   size_t elements;
 };
-static_assert(sizeof(Row) == 40 && offsetof(Row, elements) == 32);
+static_assert(sizeof(KernelOperands) == 40 && offsetof(KernelOperands, elements) == 32);
 
 // Takes step number `step`, counted from 1. `counter` holds that number on the rows' device.
-extern "C" char *tt_fused_step(const Rule *rule, int64_t step, const at::Tensor *counter, const Row *rows,
+extern "C" char *tt_fused_step(const Hyperparameters *rule, int64_t step, const at::Tensor *counter, const KernelOperands *rows,
                                size_t count) {
   return guarded([&] {
     at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -43,13 +43,13 @@ extern "C" char *tt_fused_step(const Rule *rule, int64_t step, const at::Tensor 
     // The kernels leave version counters alone, so a stale graph would not notice them.
     for (const at::Tensor &parameter : parameters) parameter.unsafeGetTensorImpl()->bump_version();
 
-    const Rule &r = *rule;
-    if (r.method == Rule::Sgd) {
+    const Hyperparameters &r = *rule;
+    if (r.method == Hyperparameters::Sgd) {
       return at::_fused_sgd_(parameters, gradients, first, r.weight_decay, r.momentum, r.lr, r.dampening,
                              r.nesterov, /*maximize=*/false, /*is_first_step=*/step == 1 && !first.empty());
     }
     std::vector<at::Tensor> steps(count, *counter);
-    if (r.method == Rule::Adam) {
+    if (r.method == Hyperparameters::Adam) {
       return at::_fused_adam_(parameters, gradients, first, second, {}, steps, r.lr, r.beta1, r.beta2,
                               r.weight_decay, r.eps, /*amsgrad=*/false, /*maximize=*/false);
     }

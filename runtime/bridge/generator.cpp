@@ -42,9 +42,11 @@ static void draw_from_own(const c10::OperatorHandle &op, c10::DispatchKeySet key
 }
 
 static bool intercept_random_operators() {
-  auto *others = new torch::Library(torch::Library::IMPL, "_", OWN_RANDOM, __FILE__, __LINE__);
+  // Kept for good, since a thread may still draw while the process exits.
+  static torch::Library *volatile others, *volatile random;
+  others = new torch::Library(torch::Library::IMPL, "_", OWN_RANDOM, __FILE__, __LINE__);
   others->fallback(torch::CppFunction::makeFallthrough());
-  auto *random = new torch::Library(torch::Library::IMPL, "aten", OWN_RANDOM, __FILE__, __LINE__);
+  random = new torch::Library(torch::Library::IMPL, "aten", OWN_RANDOM, __FILE__, __LINE__);
   for (const c10::OperatorName &name : c10::Dispatcher::singleton().getAllOpNames()) {
     auto op = c10::Dispatcher::singleton().findSchema(name);
     if (op && name.getNamespace() == "aten" && op->schema().argumentIndexWithName("generator"))

@@ -88,3 +88,21 @@ extern "C" char *tt_inspect(const at::Tensor *tensor, RawMeta *out) {
     }
   });
 }
+
+// Starts to fetch what `tt_inspect` will read. It follows each pointer for all the tensors in turn, so
+// that their cache misses overlap.
+extern "C" void tt_prefetch(const at::Tensor *const *tensors, size_t count) noexcept {
+  for (size_t i = 0; i < count; ++i) {
+    const char *impl = reinterpret_cast<const char *>(tensors[i]->unsafeGetTensorImpl());
+    for (size_t offset = 0; offset < sizeof(c10::TensorImpl) + 63; offset += 64) __builtin_prefetch(impl + offset);
+  }
+  for (size_t i = 0; i < count; ++i) {
+    const c10::TensorImpl *impl = tensors[i]->unsafeGetTensorImpl();
+    const void *version;
+    static_assert(sizeof impl->version_counter() == sizeof version);
+    std::memcpy(&version, &impl->version_counter(), sizeof version);
+    __builtin_prefetch(version);
+    __builtin_prefetch(impl->unsafe_storage().unsafeGetStorageImpl());
+    __builtin_prefetch(impl->autograd_meta());
+  }
+}

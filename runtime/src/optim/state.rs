@@ -195,7 +195,7 @@ impl ParamState {
 /// A number that a checkpoint holds as a tensor, and that a move or a cast just copies.
 ///
 /// It stays on the host, so reading it never waits for a GPU, and no cast rounds it.
-pub(super) struct HostScalar<T: Elem>(Tensor<(), T, Cpu>);
+pub(super) struct HostScalar<T: Elem>(pub Tensor<(), T, Cpu>);
 
 macro_rules! numbers {
     ($($number:ty)*) => {$(

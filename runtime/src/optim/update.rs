@@ -9,10 +9,14 @@ use super::state::{OptimizerState, ParamState, Treatment};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::autograd;
 use crate::sys::fused::{Hyperparameters, Method};
-use crate::sys::inspect::{TensorMeta, inspect};
+use crate::sys::inspect::{TensorMeta, inspect, prefetch};
 use crate::sys::note::Summed;
 use crate::tree::{LeafRef, each_tensor_mut};
-use crate::{Parameters, dtype, no_grad};
+use crate::{Parameters, Tensor, dtype, no_grad};
+
+/// On a model of small tensors, reading their metadata misses the cache and takes longer than the
+/// arithmetic. So it is fetched ahead, for this many parameters at a time.
+const AHEAD: usize = 64;
 
 /// A parameter that has a gradient to step on.
 struct Pending<'a> {
@@ -32,6 +36,7 @@ impl OptimizerState {
         let started = self.start_states(&pending)?;
         let steps = no_grad(|| self.update(&pending, &started, lr))?;
 
+        prefetch(self.slots.iter().flat_map(|slot| &slot.state).map(|state| state.step.0.as_tch()));
         for ((pending, started), step) in pending.iter().zip(started).zip(steps) {
             let state = &mut self.slots[pending.slot].state;
             *state = started.or(state.take());
@@ -80,6 +85,13 @@ impl OptimizerState {
         Err(Error::new(ErrorKind::Invalid, message).at(path))
     }
 
+    /// The tensors that a step reads for a parameter, beside the parameter itself.
+    fn operands<'a>(&'a self, pending: &'a Pending<'_>) -> impl Iterator<Item = &'a tch::Tensor> {
+        let state = self.slots[pending.slot].state.iter();
+        let buffers = state.clone().flat_map(ParamState::buffers).map(Tensor::as_tch);
+        buffers.chain(state.map(|state| state.step.0.as_tch())).chain([&pending.gradient])
+    }
+
     fn blame(&self, pending: &Pending<'_>) -> impl Fn(Error) -> Error {
         let path = &self.slots[pending.slot].path;
         move |error| error.at(path)
@@ -115,8 +127,13 @@ impl OptimizerState {
     ) -> Result<Vec<i64>> {
         let (mut updates, mut steps) = (Updates::default(), Vec::with_capacity(pending.len()));
         let mut operands = Operands::new();
-        for ((pending, started), overlaps) in pending.iter().zip(started).zip(overlapping(pending)?)
+        let (overlaps, mut groups) = (overlapping(pending)?, pending.chunks(AHEAD));
+        for (index, ((pending, started), overlaps)) in
+            pending.iter().zip(started).zip(overlaps).enumerate()
         {
+            if index % AHEAD == 0 {
+                prefetch(groups.next().into_iter().flatten().flat_map(|next| self.operands(next)));
+            }
             let state = started
                 .as_ref()
                 .or(self.slots[pending.slot].state.as_ref())

@@ -164,22 +164,37 @@ impl Bytes<'_> {
 
     /// Whether any of these floats of `kind` is infinite. False for any other dtype.
     pub fn has_infinity(self, kind: Kind) -> Result<bool> {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            #[target_feature(enable = "avx2")]
+            fn twice_as_wide(bytes: Bytes<'_>, kind: Kind) -> Result<bool> {
+                bytes.scan_for_infinity(kind)
+            }
+            // SAFETY: the processor has the feature.
+            return unsafe { twice_as_wide(self, kind) };
+        }
+        self.scan_for_infinity(kind)
+    }
+
+    #[inline(always)]
+    fn scan_for_infinity(self, kind: Kind) -> Result<bool> {
         macro_rules! any_is {
             ($infinity:expr, $word:ty) => {{
-                let (words, mut nearest) = (self.pointer()?.cast::<$word>(), <$word>::MAX);
+                let (words, mut found) = (self.pointer()?.cast::<$word>(), 0);
                 for index in 0..self.len / size_of::<$word>() {
                     // SAFETY: the word lies within `len`.
                     let word = unsafe { words.add(index).read_unaligned() };
-                    nearest = nearest.min(word & <$word>::MAX ^ $infinity.to_bits() as $word);
+                    // A mask as wide as the word keeps the loop in vector registers.
+                    found |= if word << 1 == $infinity.to_bits() << 1 { <$word>::MAX } else { 0 };
                 }
-                nearest == 0
+                found != 0
             }};
         }
         Ok(match kind {
-            Kind::Half | Kind::ComplexHalf => any_is!(half::f16::INFINITY, i16),
-            Kind::BFloat16 => any_is!(half::bf16::INFINITY, i16),
-            Kind::Float | Kind::ComplexFloat => any_is!(f32::INFINITY, i32),
-            Kind::Double | Kind::ComplexDouble => any_is!(f64::INFINITY, i64),
+            Kind::Half | Kind::ComplexHalf => any_is!(half::f16::INFINITY, u16),
+            Kind::BFloat16 => any_is!(half::bf16::INFINITY, u16),
+            Kind::Float | Kind::ComplexFloat => any_is!(f32::INFINITY, u32),
+            Kind::Double | Kind::ComplexDouble => any_is!(f64::INFINITY, u64),
             _ => false,
         })
     }

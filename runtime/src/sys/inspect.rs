@@ -15,6 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
     fn tt_inspect(tensor: *const C_tensor, fields: *mut RawMeta<'_>) -> Status;
+    fn tt_prefetch(tensors: *const *const C_tensor, count: usize);
 }
 
 /// Sizes or strides. Up to six need no allocation.
@@ -160,6 +161,13 @@ pub(crate) fn inspect(tensor: &tch::Tensor) -> Result<TensorMeta<'_>> {
         meta.dims[INLINE..][..strides.len()].copy_from_slice(strides);
     }
     Ok(meta)
+}
+
+/// Makes inspecting `tensors` next several times faster if they are not in the cache.
+pub(crate) fn prefetch<'a>(tensors: impl Iterator<Item = &'a tch::Tensor>) {
+    let pointers: Vec<_> = tensors.map(tch::Tensor::as_ptr).collect();
+    // SAFETY: the list holds that many live tensors.
+    unsafe { tt_prefetch(pointers.as_ptr(), pointers.len()) }
 }
 
 /// A copy that lasts, made once for each of the few layouts with so many axes.

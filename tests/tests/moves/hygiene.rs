@@ -37,7 +37,7 @@ mod hostile {
 
     impl<D: ::typetorch::Device, Rule> Model<D, Rule> {
         fn walk() {}
-        fn retag() {}
+        fn rebuild() {}
     }
 
     #[derive(::typetorch::ToDevice, ::typetorch::Replicate, ::typetorch::Parameters)]

@@ -4,7 +4,7 @@
 use typetorch::ErrorKind;
 use typetorch::optim::AdamW;
 use typetorch::prelude::*;
-use typetorch_tests::process::{alone, status_kib, status_mib};
+use typetorch_tests::process::{alone, status_mib};
 
 use crate::models::{Head, raw, values};
 
@@ -36,6 +36,7 @@ fn a_move_takes_its_result_and_a_surviving_leaf_pins_little() {
 }
 
 #[test]
+#[cfg(target_env = "gnu")]
 fn thousands_of_moves_and_training_steps_leak_nothing() {
     alone(|| {
         let head = Head::new(Cpu);
@@ -56,11 +57,15 @@ fn thousands_of_moves_and_training_steps_leak_nothing() {
                     })
                     .unwrap();
             }
-            status_kib("RssAnon")
+            // SAFETY: it only reads the allocator's totals.
+            let allocated = unsafe { libc::mallinfo2() }.uordblks as i64 / 1024;
+            (allocated, typetorch_tests::process::status_kib("RssAnon"))
         };
         // The smallest allocation that `malloc` makes, once in each round, would come to 125 KiB.
         let (warm, later) = (soak(500), soak(4000));
-        assert!(later - warm < 100, "{} KiB more", later - warm);
+        assert!(later.0 - warm.0 < 64, "{} KiB more allocated", later.0 - warm.0);
+        // Resident memory also grows, by about 100 KiB in all, as the threads' caches of free blocks fill.
+        assert!(later.1 - warm.1 < 1024, "{} KiB more resident", later.1 - warm.1);
     });
 }
 

@@ -165,7 +165,7 @@ proptest! {
         let (first, last) = (grow(&leaves(&recipes), &mut forks), grow(&leaves(&recipes), &mut forks));
         let shared = tch::Tensor::ones([2], tch::kind::FLOAT_CPU);
         let handle = || Tree::Buffer(Tensor::from_tch(shared.shallow_clone()).unwrap());
-        // Fails while retagging, while planning, or after most tensors have been copied.
+        // Fails while rebuilding, while planning, or after most tensors have been copied.
         let trap = Trap(
             first,
             (stage == 0).then_some(Foreign { device: Some(Cpu.into()), moves: 0 }),

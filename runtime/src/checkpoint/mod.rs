@@ -30,7 +30,7 @@ pub(crate) use write::save;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::inspect::{Dims, TensorMeta};
-use crate::tree::TensorEntry;
+use crate::tree::{TensorEntry, repeated_path};
 
 /// The error for a file that is damaged or does not fit.
 fn refused(message: impl Into<String>) -> Error {
@@ -63,7 +63,7 @@ fn targets(rows: &[TensorEntry]) -> Result<(Vec<ModelTensor<'_>>, FxHashMap<&str
             return Err(Error::new(ErrorKind::Invalid, message).at(&row.path));
         }
         if by_path.insert(row.path.as_str(), index).is_some() {
-            return Err(row.repeated_path());
+            return Err(repeated_path(&row.path));
         }
         let kind = meta.kind().map_err(|error| error.at(&row.path))?;
         // A file also stores once what is no tie to autograd, such as a weight and its `detach()`.

@@ -6,7 +6,7 @@ use crate::device::{AnyDevice, Device};
 use crate::error::Result;
 use crate::tensor::{Parameter, Tensor};
 use crate::transfer::{Copying, Request, transfer};
-use crate::tree::{Part, Tree, table};
+use crate::tree::{Part, Tree, repeated_path, table};
 use crate::{Replicate, ToDevice};
 
 /// A parameter or a buffer whose shape, dtype and device are known at run time.
@@ -33,7 +33,7 @@ impl<R: Tree> Part<R> {
                 AnyLeaf::Buffer(tensor)
             };
             if leaves.insert(row.path.clone(), leaf).is_some() {
-                return Err(row.repeated_path());
+                return Err(repeated_path(&row.path));
             }
         }
         leaves.to_device(device)

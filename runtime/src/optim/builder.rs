@@ -11,7 +11,7 @@ use crate::Parameters;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::fused::{Hyperparameters, Method};
 use crate::tree::pattern::Pattern;
-use crate::tree::{Node, Path, Role, table};
+use crate::tree::{Node, Path, Role, repeated_path, table};
 
 /// The settings of an optimizer of the type `O`. They have PyTorch's meanings and defaults.
 ///
@@ -238,7 +238,7 @@ fn list_slots<M: Parameters + ?Sized>(
     for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.declared.role != Role::Tensor)
     {
         if positions.insert(row.path.clone(), slots.len()).is_some() {
-            return Err(row.repeated_path());
+            return Err(repeated_path(&row.path));
         }
         let (meta, owner) =
             (row.meta()?, *owners[row.tie.unwrap_or(index)].get_or_insert(slots.len()));

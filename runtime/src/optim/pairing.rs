@@ -8,7 +8,7 @@ use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::inspect::{Id, TensorMeta, inspect};
 use crate::transfer::{Copying, Request, transfer};
-use crate::tree::{LeafRef, Path, Role, each_tensor, same_device};
+use crate::tree::{LeafRef, Path, Role, each_tensor, repeated_path, same_device};
 
 /// Matches a model's leaves, by path, with the optimizer's `ParamSlot`s.
 pub(super) struct Pairing<'s> {
@@ -50,10 +50,7 @@ impl<'s> Pairing<'s> {
         };
         self.next = position + 1;
         if std::mem::replace(&mut self.found[position], meta.id) != 0 {
-            return Err(Error::new(
-                ErrorKind::Invalid,
-                "two tensors have this path: rename a field or a map's key",
-            ));
+            return Err(repeated_path(at));
         }
         let (treatment, owner) =
             (slots[position].treatment, *self.owners.entry(meta.id).or_insert(position));

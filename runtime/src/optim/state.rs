@@ -11,9 +11,7 @@ use crate::device::AnyDevice;
 use crate::sys::fused::{Hyperparameters, Method};
 use crate::sys::inspect::{Dims, TensorMeta, inspect};
 use crate::transfer::{Request, transfer};
-use crate::tree::{
-    Context, LeafRef, Moves, Names, NodeMut, Path, Rebuild, Tree, Visit, VisitMut, walks,
-};
+use crate::tree::{Context, LeafRef, Moves, Names, NodeMut, Path, Rebuild, Tree, Visit, walks};
 use crate::{Cpu, Elem, Parameters, Result, Tensor, ToDevice};
 
 pub(super) struct OptimizerState {
@@ -235,14 +233,9 @@ impl<T: Elem> Tree<Names> for HostScalar<T> {
 }
 
 impl<T: Elem> Tree<Moves> for HostScalar<T> {
-    fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
-        Ok(())
-    }
-
-    fn walk_mut<'a, 's: 'a>(&'a mut self, _: &Path<'_>, _: &mut dyn VisitMut<'a, 's>) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, _at, _visit|
+        Ok(()),
         Ok(())
     }
 }
@@ -263,49 +256,35 @@ impl OptimizerState {
 }
 
 impl Tree<Names> for OptimizerState {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        Tree::<Names>::walk(&self.lr, &at.key("lr"), visit)?;
-        if self.undo.as_ref().is_none_or(|undo| undo.file_has_settings) {
-            let settings = tch::Tensor::f_from_slice(self.settings.json.as_bytes())?;
-            Tree::<Names>::walk(
-                &<Tensor>::assume(settings, Cpu.into()),
-                &at.key("settings"),
-                visit,
-            )?;
-        }
-        self.walk_slots::<Names>(at, visit)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        {
+            Tree::<Names>::walk(&self.lr, &at.key("lr"), visit)?;
+            if self.undo.as_ref().is_none_or(|undo| undo.file_has_settings) {
+                let settings = tch::Tensor::f_from_slice(self.settings.json.as_bytes())?;
+                Tree::<Names>::walk(
+                    &<Tensor>::assume(settings, Cpu.into()),
+                    &at.key("settings"),
+                    visit,
+                )?;
+            }
+            self.walk_slots::<Names>(at, visit)
+        },
         visit.node(at, NodeMut::LazyState(self))
     }
 }
 
 impl Tree<Moves> for OptimizerState {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        self.walk_slots::<Moves>(at, visit)
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
-        let at = at.key("state");
-        let mut slots = self.slots.iter_mut();
-        slots.try_for_each(|slot| {
-            Tree::<Moves>::walk_mut(&mut slot.state, &under(&at, &slot.path), visit)
-        })
+    walks! {
+        |self, at, visit|
+        self.walk_slots::<Moves>(at, visit),
+        {
+            let at = at.key("state");
+            let mut slots = self.slots.iter_mut();
+            slots.try_for_each(|slot| {
+                Tree::<Moves>::walk_mut(&mut slot.state, &under(&at, &slot.path), visit)
+            })
+        }
     }
 }
 

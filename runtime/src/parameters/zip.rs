@@ -8,7 +8,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{autograd::recording, inspect::inspect, number};
 use crate::tensor::Tensor;
 use crate::transfer::{Copying, Request, assign, assign_together, overflowing, transfer};
-use crate::tree::TensorEntry;
+use crate::tree::{TensorEntry, repeated_path};
 
 /// Calls `update` with each tensor of `own` and its counterpart in `other`, as `zip_tensors` says.
 pub(super) fn zip(
@@ -95,7 +95,7 @@ fn pair<'r>(
         let mut by_path = FxHashMap::with_capacity_and_hasher(rows.len(), Default::default());
         let repeated =
             rows.iter().find(|row| row.is_saved() && by_path.insert(&*row.path, *row).is_some());
-        repeated.map_or(Ok(by_path), |row| Err(row.repeated_path()))
+        repeated.map_or(Ok(by_path), |row| Err(repeated_path(&row.path)))
     };
     let (ours, theirs, mut pairs) = (by_path(own)?, by_path(other)?, Vec::new());
     let mut firsts = vec![None; own.len()];

@@ -2,7 +2,7 @@
 
 use super::{
     Context, LeafMut, LeafRef, LeafType, Node, NodeMut, Path, Rebuild, Role, Tree, TypeChange,
-    Visit, VisitMut,
+    Visit, VisitMut, walks,
 };
 use crate::deferred;
 use crate::device::{Device, Placement};
@@ -82,18 +82,9 @@ typed_leaves! {
 }
 
 impl<M> Tree<M> for tch::Tensor {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        visit(at, Node::Tensor(LeafRef { tch: self, device: None, declared: &LeafType::RAW }))
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        visit(at, Node::Tensor(LeafRef { tch: self, device: None, declared: &LeafType::RAW })),
         visit.node(
             at,
             NodeMut::Tensor(LeafMut { tch: self, device: None, declared: &LeafType::RAW }),

@@ -44,7 +44,7 @@ pub(crate) use rebuild::{BatchPolicy, InferredTarget, Policy, with_same_tensors}
 pub use rebuild::{Context, Rebuild, TypeChange};
 pub(crate) use references::require_writable;
 pub use table::TensorEntry;
-pub(crate) use table::{follow_ties, replace_tensors, table};
+pub(crate) use table::{follow_ties, repeated_path, replace_tensors, table};
 pub(crate) use walk::{LeafMut, LeafRef, LeafType, Node, NodeMut, Role, Submodule};
 pub use walk::{Moves, Names, Tree, Visit, VisitMut};
 pub(crate) use walk::{each_node_mut, each_tensor, each_tensor_mut, same_device};

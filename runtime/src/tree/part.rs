@@ -1,7 +1,7 @@
 //! The part of a model that patterns pick.
 
 use super::pattern::Pattern;
-use super::{Node, NodeMut, Path, Submodule, Tree, Visit, VisitMut};
+use super::{Node, NodeMut, Path, Submodule, Tree, VisitMut, walks};
 use crate::error::Result;
 
 /// Some of a model's tensors and modes, under their paths in the whole. `R` is `&M` or `&mut M`.
@@ -81,20 +81,13 @@ impl<R: Tree> Part<R> {
 }
 
 impl<R: Tree> Tree for Part<R> {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        let selected = self.selection.below(at);
-        self.whole
-            .walk(at, &mut |at, node| visit(at, if selected(at) { node } else { Node::Unselected }))
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        {
+            let selected = self.selection.below(at);
+            self.whole
+                .walk(at, &mut |at, node| visit(at, if selected(at) { node } else { Node::Unselected }))
+        },
         self.whole.walk_mut(at, &mut Filter(self.selection.below(at), visit))
     }
 }

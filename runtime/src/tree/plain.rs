@@ -2,7 +2,7 @@
 
 use std::{collections, fmt::Debug, marker::PhantomData, sync::atomic};
 
-use super::{Context, Moves, Path, Rebuild, Tree, Visit, VisitMut};
+use super::{Context, Moves, Path, Rebuild, Tree, Visit, VisitMut, walks};
 use crate::device::AnyDevice;
 use crate::error::Result;
 
@@ -95,14 +95,9 @@ cloned!([] Box<str>;);
 // For a move, references to plain data are fields and no more. As `ToDevice` types of their own they
 // would blur the error for a method called on `&Model` where `Model` lacks the derive.
 impl<P: TensorFree + ?Sized> Tree<Moves> for &P {
-    fn walk(&self, _: &Path<'_>, _: &mut Visit<'_>) -> Result<()> {
-        Ok(())
-    }
-
-    fn walk_mut<'a, 's: 'a>(&'a mut self, _: &Path<'_>, _: &mut dyn VisitMut<'a, 's>) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, _at, _visit|
+        Ok(()),
         Ok(())
     }
 

@@ -68,18 +68,9 @@ macro_rules! tuple {
 super::for_tuples!(tuple);
 
 impl<M, T: Tree<M>> Tree<M> for Option<T> {
-    fn walk(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-        self.as_ref().map_or(Ok(()), |inner| inner.walk(at, visit))
-    }
-
-    fn walk_mut<'a, 's: 'a>(
-        &'a mut self,
-        at: &Path<'_>,
-        visit: &mut dyn VisitMut<'a, 's>,
-    ) -> Result<()>
-    where
-        Self: 's,
-    {
+    walks! {
+        |self, at, visit|
+        self.as_ref().map_or(Ok(()), |inner| inner.walk(at, visit)),
         self.as_mut().map_or(Ok(()), |inner| inner.walk_mut(at, visit))
     }
 

@@ -115,11 +115,11 @@ impl TensorEntry {
         };
         Err(error.at(&self.path))
     }
+}
 
-    pub(crate) fn repeated_path(&self) -> Error {
-        let message = "two tensors have this path: rename a field or a map's key";
-        Error::new(ErrorKind::Invalid, message).at(&self.path)
-    }
+pub(crate) fn repeated_path(path: impl std::fmt::Display) -> Error {
+    let message = "two tensors have this path: rename a field or a map's key";
+    Error::new(ErrorKind::Invalid, message).at(path)
 }
 
 /// A row for each defined tensor of `value`, in the order of its fields.

@@ -1,10 +1,12 @@
 //! Real ranks on loopback. A test starts copies of this program, which run its other half.
 
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, net::TcpListener};
 
+use tempfile::NamedTempFile;
 use typetorch::World;
 use typetorch_tests::commands::succeed;
 
@@ -13,6 +15,33 @@ const FOLDER: &str = "TYPETORCH_TEST_RANK_FOLDER";
 /// In a rank, the folder that it shares with the test.
 pub fn rank_folder() -> Option<PathBuf> {
     env::var_os(FOLDER).map(PathBuf::from)
+}
+
+/// A process that is ended when this is dropped. Its messages go to a file: a pipe that nobody reads
+/// yet would fill and stop it, and the ranks that wait for it.
+pub struct Running {
+    child: Child,
+    messages: NamedTempFile,
+}
+
+impl Running {
+    fn start(command: &mut Command) -> Self {
+        let messages = NamedTempFile::new().unwrap();
+        let file: File = messages.reopen().unwrap();
+        Self { child: command.stdout(Stdio::null()).stderr(file).spawn().unwrap(), messages }
+    }
+
+    #[track_caller]
+    pub fn assert_passes(mut self) {
+        let passed = self.child.wait().unwrap().success();
+        assert!(passed, "{}", String::from_utf8_lossy(&fs::read(&self.messages).unwrap()));
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
 }
 
 fn free_port() -> String {
@@ -55,16 +84,16 @@ pub fn two_launchers(folder: &Path) {
         ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--rdzv-backend=c10d", &endpoint];
     let start = |host: &str| {
         let options = [&options[..], &[host]].concat();
-        agent(folder, &options).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+        Running::start(&mut agent(folder, &options))
     };
     ["--rdzv-conf=is_host=1", "--rdzv-conf=is_host=0"]
         .map(start)
         .into_iter()
-        .for_each(assert_passed);
+        .for_each(Running::assert_passes);
 }
 
 /// Starts two ranks with no launcher, which would end one as soon as the other died.
-pub fn by_hand(folder: &Path) -> [Child; 2] {
+pub fn by_hand(folder: &Path) -> [Running; 2] {
     let port = free_port();
     ["0", "1"].map(|rank| {
         let mut command = Command::new(env::current_exe().unwrap());
@@ -74,14 +103,8 @@ pub fn by_hand(folder: &Path) -> [Child; 2] {
             ("MASTER_ADDR", "127.0.0.1"),
             ("MASTER_PORT", &port),
         ]);
-        as_rank(&mut command, folder).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+        Running::start(as_rank(&mut command, folder))
     })
-}
-
-#[track_caller]
-fn assert_passed(rank: Child) {
-    let output = rank.wait_with_output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
 /// Runs `body` in two ranks, both of which must pass.
@@ -90,7 +113,7 @@ pub fn in_two_ranks(body: impl FnOnce(&World, &Path)) {
         Some(folder) => body(&World::join_with_timeout(Duration::from_secs(60)).unwrap(), &folder),
         None => {
             let folder = tempfile::tempdir().unwrap();
-            by_hand(folder.path()).into_iter().for_each(assert_passed);
+            by_hand(folder.path()).into_iter().for_each(Running::assert_passes);
         }
     }
 }

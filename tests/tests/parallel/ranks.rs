@@ -107,10 +107,8 @@ fn ranks_rejoin_though_their_launchers_count_restarts_apart() {
 fn lose_a_rank(vanish: fn()) {
     if rank_folder().is_none() {
         let folder = tempfile::tempdir().unwrap();
-        let [survivor, mut lost] = by_hand(folder.path());
-        let output = survivor.wait_with_output().unwrap();
-        lost.kill().and_then(|()| lost.wait()).unwrap();
-        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let [survivor, _lost] = by_hand(folder.path());
+        return survivor.assert_passes();
     }
     let world = World::join_with_timeout(Duration::from_secs(10)).unwrap();
     let mut parallel = DataParallel::new(net(0), cpus(1)).unwrap();

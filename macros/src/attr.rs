@@ -175,9 +175,10 @@ impl Attrs {
     }
 
     fn refuse_conflicts(&self, errors: &mut Errors) {
-        const EXCLUSIVE: [&[&str]; 4] = [
+        const EXCLUSIVE: [&[&str]; 5] = [
             &["skip", "rename", "flatten"],
-            &["skip", "split", "copy"],
+            &["skip", "split"],
+            &["split", "copy"],
             &["skip", "transient", "merge"],
             &["device", "float", "batch", "fixed"],
         ];

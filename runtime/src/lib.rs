@@ -81,9 +81,10 @@ pub mod __private {
     pub use crate::moves::{Boxable, ReplicateBounded, rebuild_boxed};
     pub use crate::rules::{MapBatch, MapDevice, Rewrite};
     pub use crate::tree::container::items;
-    pub use crate::tree::field::{chunk, rebuild_device, unchecked, walk_fields, walk_fields_mut};
-    pub use crate::tree::field::{probe, probe_leaf, probe_skipped, probe_split};
+    pub use crate::tree::field::{LeafProbe, Probe, SplitProbe};
+    pub use crate::tree::field::{chunk, rebuild_device, walk_fields, walk_fields_mut};
     pub use crate::tree::path::{Label, Merge};
+    pub use crate::tree::skipped::{DebugProbe, probe_skipped, unchecked};
     pub use crate::tree::{
         Context, Moves, Names, Path, Rebuild, Tree, TypeChange, Visit, VisitMut,
     };

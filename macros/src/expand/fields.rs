@@ -66,7 +66,7 @@ pub fn leaf_call(
         ["__leaf", "access"].map(|name| Ident::new(name, item.generics.item.span()));
     quote! {
         let #leaf = #value;
-        #krate::__private::probe_leaf(#leaf).#access(#leaf).#method(#leaf, #at, #last)
+        #krate::__private::LeafProbe::of(#leaf).#access(#leaf).#method(#leaf, #at, #last)
     }
 }
 
@@ -109,12 +109,11 @@ impl Bound<'_> {
     /// The value through which the field is reached; see the runtime's `tree::field`.
     pub fn access(&self, mode: &Ident) -> TokenStream {
         let (krate, name) = (&self.item.krate, &self.name);
+        let mode = quote!(#krate::__private::#mode);
         let probe = match self.treatment() {
-            Treatment::Skipped => quote!(probe_skipped),
-            _ if self.field.attrs.split => {
-                quote!(probe_split::<#krate::__private::#mode, _>)
-            }
-            _ => quote!(probe::<#krate::__private::#mode, _>),
+            Treatment::Skipped => quote!(probe_skipped::<#mode, _>),
+            _ if self.field.attrs.split => quote!(SplitProbe::<#mode, _>::of),
+            _ => quote!(Probe::<#mode, _>::of),
         };
         let access = Ident::new("access", name.span());
         quote!(#krate::__private::#probe(#name).#access(#name))

@@ -94,10 +94,14 @@ fn arm(item: &Item, variant: &Variant) -> TokenStream {
 fn rebuild(item: &Item, field: &Bound<'_>) -> TokenStream {
     let (krate, name, at, cx) = (&item.krate, &field.name, local("at"), local("cx"));
     let (access, label) = (field.access(&format_ident!("Moves")), field.label());
+    // `skip, copy` is the user's word that shards agree in it.
+    let report = (!field.field.attrs.copy).then(
+        || quote!(#krate::__private::DebugProbe::of(#name).report(#label, #name, #at, #cx)?;),
+    );
     match field.treatment() {
         Treatment::Walked => quote!(#access.rebuild(#label, #name, #at, #cx)?),
         Treatment::Device => quote!(#krate::__private::rebuild_device(#label, #name, #at, #cx)?),
-        Treatment::Skipped => quote!(#access.copy(#name)),
-        Treatment::Unchecked => quote!(#krate::__private::unchecked().copy(#name)),
+        Treatment::Skipped => quote!({ #report #access.copy(#name) }),
+        Treatment::Unchecked => quote!({ #report #krate::__private::unchecked().copy(#name) }),
     }
 }

@@ -11,6 +11,7 @@
 mod layers;
 mod movable;
 pub mod nn;
+mod optimizer;
 mod refusals;
 mod var_store;
 

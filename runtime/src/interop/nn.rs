@@ -26,6 +26,7 @@ use std::borrow::Borrow;
 pub use tch::nn::*;
 
 use super::Movable;
+pub use super::optimizer::{Optimizer, OptimizerConfig};
 
 /// `config` with initialisers that draw no random number.
 macro_rules! constant {

@@ -43,6 +43,7 @@ impl Hidden for nn::Func<'_> {}
 impl Hidden for nn::FuncT<'_> {}
 impl Hidden for nn::VarStore {}
 impl Hidden for nn::Optimizer {}
+impl Hidden for super::nn::Optimizer {}
 impl Hidden for tch::CModule {}
 impl Hidden for tch::TrainableCModule {}
 impl<T: Hidden> Hidden for Vec<T> {}

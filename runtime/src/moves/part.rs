@@ -26,7 +26,7 @@ impl<R: Tree> Part<R> {
     pub fn to_device(&self, device: impl Device) -> Result<BTreeMap<String, AnyLeaf>> {
         let mut leaves = BTreeMap::new();
         for row in table(self)?.iter().filter(|row| row.is_saved()) {
-            let tensor = row.tensor();
+            let tensor = row.value();
             let leaf = if row.parameter {
                 AnyLeaf::Parameter(Parameter { tensor })
             } else {

@@ -3,12 +3,12 @@
 use tch::Kind;
 
 use super::World;
+use super::checksum::checksums;
 use super::layout::{Layout, ModelLeaf};
 use super::revisions::Revisions;
 use super::vote::{self, Vote};
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::inspect::inspect;
 use crate::transfer::{assign, same_bits};
 
 /// Fails on every rank, naming the first difference, unless all have rank 0's leaves.
@@ -63,26 +63,10 @@ impl Agreed {
 
     /// This rank's vote on what has been written since, and on the values that it now has.
     pub fn vote(&self, layout: &Layout, revisions: &Revisions) -> Result<Vote> {
-        let (mut writes, mut sums) = (Vec::new(), Vec::new());
-        for (position, entry) in layout.those(ModelLeaf::is_state) {
-            writes.push(self.writes(revisions, position));
-            if self.writes(revisions, position) > 0 {
-                sums.push(checksum(&entry.tensor)?);
-            }
-        }
-        // One wait for a card, where they all are unless they are pinned.
-        let home = sums.iter().map(tch::Tensor::device).find(|device| device.is_cuda());
-        let together = sums
-            .iter()
-            .map(|sum| sum.f_to_device_(home.unwrap_or(tch::Device::Cpu), Kind::Int, false, false));
-        let together = together.collect::<Result<Vec<_>, _>>()?;
-        let sums = match together.is_empty() {
-            true => Vec::new(),
-            false => {
-                Vec::<i32>::try_from(tch::Tensor::f_stack(&together, 0)?.f_to(tch::Device::Cpu)?)?
-            }
-        };
-        Ok(vote::of((writes, sums)))
+        let state = || layout.those(ModelLeaf::is_state);
+        let writes = Vec::from_iter(state().map(|(position, _)| self.writes(revisions, position)));
+        let written = state().zip(&writes).filter(|&(_, &writes)| writes > 0);
+        Ok(vote::of((checksums(written.map(|((_, entry), _)| &*entry.tensor))?, writes)))
     }
 
     /// For when the votes differ. Unlike machines round a step differently, and then all take rank
@@ -100,19 +84,6 @@ impl Agreed {
         }
         world.fail_together(outcome)
     }
-}
-
-/// The wrapping sum of a tensor's bits, which does not depend on its strides or on the device.
-fn checksum(tensor: &tch::Tensor) -> Result<tch::Tensor> {
-    let meta = inspect(tensor)?;
-    let flat =
-        if meta.dense { meta.flat()? } else { tensor.f_detach()?.f_contiguous()?.f_view(-1)? };
-    let word = match meta.kind()?.elt_size_in_bytes() {
-        1 => Kind::Uint8,
-        2 => Kind::Int16,
-        _ => Kind::Int,
-    };
-    Ok(flat.f_view_dtype(word)?.f_sum(word)?)
 }
 
 fn adopt(entry: &ModelLeaf, theirs: &tch::Tensor, rank: usize) -> Result<()> {

@@ -61,6 +61,10 @@ impl BatchPolicy for Fields {
         Ok(0..count)
     }
 
+    fn joins(&self) -> bool {
+        true
+    }
+
     fn other(&self, value: &dyn Debug, variant: bool, at: &Path<'_>) {
         let mut text = format!("{value:?}");
         // Equal hash sets list their items in different orders.

@@ -20,6 +20,7 @@ mod world;
 mod agreement;
 mod backward;
 mod buckets;
+mod checksum;
 mod gradient;
 mod layout;
 mod loss;

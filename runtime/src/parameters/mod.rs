@@ -117,7 +117,7 @@ pub trait Parameters: Tree {
     {
         tree::require_writable(self)?;
         let parameters = distinct(self, true)?;
-        let values = parameters.iter().map(|row| map(&row.path, &row.tensor()));
+        let values = parameters.iter().map(|row| map(&row.path, &row.value()));
         replace::replace(&parameters, &autograd::recording(false, || values.collect::<Vec<_>>()))
     }
 

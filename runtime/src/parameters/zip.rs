@@ -21,7 +21,7 @@ pub(super) fn zip(
     let mut postponed = Vec::new();
     for (own, other) in pairs {
         let mut update_one = || {
-            let (meta, mut theirs) = (own.meta()?, other.tensor());
+            let (meta, mut theirs) = (own.meta()?, other.value());
             let kind = meta.kind()?;
             if (other.device, theirs.dtype()) != (own.device, kind) {
                 let dtype = Some(kind).filter(|&kind| dtype::has_gradients(kind));
@@ -36,7 +36,7 @@ pub(super) fn zip(
                 postponed.push((&*own.path, own.tensor.shallow_clone(), value.into_tch()));
                 return Ok(());
             }
-            let mut value = own.tensor();
+            let mut value = own.value();
             update(&own.path, &mut value, &theirs)?;
             if inspect(value.as_tch())?.id == meta.id {
                 return Ok(());

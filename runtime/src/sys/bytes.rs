@@ -111,6 +111,17 @@ impl Bytes<'_> {
         Ok(())
     }
 
+    /// Their CRC-32, taken through a buffer that stays in the cache.
+    pub fn crc32(self) -> Result<u32> {
+        let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), [0; 8 << 10]);
+        for start in (0..self.len).step_by(buffer.len()) {
+            let piece = self.slice(start..self.len.min(start + buffer.len()));
+            piece.copy_to_slice(&mut buffer)?;
+            hasher.update(&buffer[..piece.len]);
+        }
+        Ok(hasher.finalize())
+    }
+
     /// Fills them from `file`, as `read_exact_at` does.
     pub fn read_from(self, file: &File, offset: u64) -> Result<io::Result<()>> {
         self.in_system_calls(io::ErrorKind::UnexpectedEof, |start, len, done| {

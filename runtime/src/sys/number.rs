@@ -79,6 +79,7 @@ operations! {
     and = atg_bitwise_and(x; n);
     or = atg_bitwise_or(x; n);
     xor = atg_bitwise_xor(x; n);
+    shift_right = atg_bitwise_right_shift_tensor_scalar(x; n);
     eq = atg_eq(x; n);
     ne = atg_ne(x; n);
     lt = atg_lt(x; n);

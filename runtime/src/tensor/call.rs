@@ -11,7 +11,7 @@ use crate::device::{AnyDevice, Device};
 use crate::dtype::{self, DType};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::{self, Shape};
-use crate::sys::inspect::inspect;
+use crate::sys::{inspect::inspect, sizes::sizes};
 
 /// What tch's fallible operations return.
 pub(super) type Raw = Result<tch::Tensor, TchError>;
@@ -40,7 +40,12 @@ pub(super) fn apply<S: Shape, T: DType, D: Device>(
         if cfg!(debug_assertions) || !device.is_cpu() {
             return Ok(Tensor::assume(conform::<S, T>(op()?)?, device));
         }
-        Ok(Tensor::assume(op()?, device))
+        let result = op()?;
+        // A raw tch call in place may have reshaped an input.
+        if S::AXES.is_some() {
+            expect_shape::<S>(&sizes(&result)?)?;
+        }
+        Ok(Tensor::assume(result, device))
     })
 }
 

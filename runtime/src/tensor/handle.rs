@@ -39,13 +39,15 @@ pub struct Tensor<S: Shape = AnyShape, T: DType = AnyDType, D: Device = AnyDevic
 pub(crate) struct Handle {
     pub tch: tch::Tensor,
     pub device: AnyDevice,
+    /// It stands for a model's field, so `+=` must write its elements, and not replace it.
+    pub is_field: bool,
 }
 
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// Gives `tch` this type, which the caller knows to be true.
     #[inline]
     pub(crate) fn assume(tch: tch::Tensor, device: AnyDevice) -> Self {
-        Self { handle: Handle { tch, device }, marker: PhantomData }
+        Self { handle: Handle { tch, device, is_field: false }, marker: PhantomData }
     }
 
     /// Wraps a tch tensor, without copying, if its shape, dtype and device are this type's.

@@ -3,7 +3,7 @@
 use std::ops;
 
 use super::Tensor;
-use super::call::{OrPanic, run};
+use super::call::{OrPanic, dtype_error, run};
 use super::operand::{Operand, Value, explain};
 use crate::device::Device;
 use crate::dtype::{DType, Float, Number, Numeric};
@@ -131,12 +131,28 @@ for_each_form!(logic!("&" BitAnd::bitand f_bitwise_and_tensor and) bool);
 for_each_form!(logic!("|" BitOr::bitor f_bitwise_or_tensor or) bool);
 for_each_form!(logic!("^" BitXor::bitxor f_bitwise_xor_tensor xor) bool);
 
+impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
+    #[cold]
+    #[track_caller]
+    fn write_field(&self, name: &str, values: &Self) {
+        run(name, &[&self.handle, &values.handle], || {
+            inspect(self.as_tch())?.expect_writable()?;
+            if let Some(error) = dtype_error(self.as_tch(), values.as_tch()) {
+                return Err(error);
+            }
+            Ok(self.as_tch().f_detach()?.f_copy_(&values.as_tch().f_detach()?)?)
+        })
+        .or_panic();
+    }
+}
+
 macro_rules! assignments {
     ($(
         $symbol:literal $operator:ident::$method:ident, $plain:ident::$plain_method:ident,
         $tensor:ident, $number:ident;
     )*) => {$(
-        /// Replaces the tensor with the result, so its views and its history keep the old values.
+        /// Replaces the tensor with the result, so its views and its history keep the old values. A
+        /// handle from `named_buffers` is written in place, as the model's field.
         impl<S: Shape, T: DType, D: Device, R> ops::$operator<R> for Tensor<S, T, D>
         where
             for<'a> &'a Self: ops::$plain<R, Output = Self>,
@@ -144,7 +160,11 @@ macro_rules! assignments {
             #[inline]
             #[track_caller]
             fn $method(&mut self, other: R) {
-                *self = ops::$plain::$plain_method(&*self, other);
+                let result = ops::$plain::$plain_method(&*self, other);
+                match self.handle.is_field {
+                    true => self.write_field($symbol, &result),
+                    false => *self = result,
+                }
             }
         }
 

@@ -1,12 +1,12 @@
 //! How generated code reaches a field.
 //!
 //! A field of the wrong type would fail in each method of each derive, with a different trait.
-//! So generated code first asks a probe, as in `probe(field).access(field).node(field)`. For a good
+//! So generated code first asks a probe, as in `Probe::of(field).access(field).node(field)`. For a good
 //! type, `access` is the probe's own method. For a bad one it is found through `Deref`, always
 //! fails with the same words, which rustc prints once, and returns a value that accepts anything.
 #![allow(missing_docs)]
 
-use std::{marker::PhantomData, ops::Deref};
+use std::marker::PhantomData;
 
 use super::custom::Leaf;
 use super::rows::Rows;
@@ -57,16 +57,18 @@ pub fn rebuild_device<A: Device, B: Device>(
     cx.device(*device, &at.field(label)?)
 }
 
-/// Declares a probe, a function that makes one, and what it dereferences to.
+/// Declares a probe, and what it dereferences to.
 macro_rules! probes {
-    ($($make:ident -> $probe:ident<$($mode:ident)?> else $fallback:ty = $value:expr;)*) => {$(
+    ($($probe:ident<$($mode:ident)?> else $fallback:ty = $value:expr;)*) => {$(
         pub struct $probe<$($mode,)? T>(PhantomData<(fn(&T), $(fn($mode))?)>);
 
-        pub fn $make<$($mode,)? T>(_: &T) -> $probe<$($mode,)? T> {
-            $probe(PhantomData)
+        impl<$($mode,)? T> $probe<$($mode,)? T> {
+            pub fn of(_: &T) -> Self {
+                Self(PhantomData)
+            }
         }
 
-        impl<$($mode,)? T> Deref for $probe<$($mode,)? T> {
+        impl<$($mode,)? T> std::ops::Deref for $probe<$($mode,)? T> {
             type Target = $fallback;
 
             fn deref(&self) -> &Self::Target {
@@ -75,12 +77,15 @@ macro_rules! probes {
         }
     )*};
 }
+pub(super) use probes;
 
+// `Foreign` gives tch's types an error of their own, and `Pointer` a `SharedPointer`.
 probes! {
-    probe -> Probe<M> else Foreign<T> = Foreign(PhantomData);
-    probe_split -> SplitProbe<M> else Probe<M, T> = Probe(PhantomData);
-    probe_skipped -> SkipProbe<> else Suspect = Suspect;
-    probe_leaf -> LeafProbe<> else NoLeaf = NoLeaf;
+    Probe<M> else Foreign<T> = Foreign(PhantomData);
+    SplitProbe<M> else Probe<M, T> = Probe(PhantomData);
+    LeafProbe<> else NoLeaf = NoLeaf;
+    Foreign<> else Pointer<T> = Pointer(PhantomData);
+    Pointer<> else Underived = Underived;
 }
 
 impl<M, T: Tree<M>> Probe<M, T> {
@@ -95,38 +100,9 @@ impl<M, T: Rows> SplitProbe<M, T> {
     }
 }
 
-/// Tensors are never `Sync`, and that shows through any struct or container but a lock.
-impl<T: Sync> SkipProbe<T> {
-    pub fn access(&self, _: &T) -> AsPlain {
-        AsPlain
-    }
-}
-
 impl<T: Leaf> LeafProbe<T> {
     pub fn access(&self, _: &T) -> AsLeaf {
         AsLeaf
-    }
-}
-
-/// Lets another crate's type that cannot be given a derive have an error of its own.
-pub struct Foreign<T>(PhantomData<fn(&T)>);
-
-impl<T> Deref for Foreign<T> {
-    type Target = Pointer<T>;
-
-    fn deref(&self) -> &Pointer<T> {
-        &Pointer(PhantomData)
-    }
-}
-
-/// Lets a [`SharedPointer`] have an error of its own.
-pub struct Pointer<T>(PhantomData<fn(&T)>);
-
-impl<T> Deref for Pointer<T> {
-    type Target = Underived;
-
-    fn deref(&self) -> &Underived {
-        &Underived
     }
 }
 
@@ -166,14 +142,6 @@ impl Underived {
     }
 }
 
-pub struct Suspect;
-
-impl Suspect {
-    pub fn access<T: HoldsNoTensor>(&self, _: &T) -> Refused {
-        Refused
-    }
-}
-
 pub struct NoLeaf;
 
 impl NoLeaf {
@@ -197,30 +165,6 @@ pub trait HasDerives {}
     note = "otherwise hold the value itself or a `Box` of it, and share its weights with `Parameter::tied`"
 )]
 pub trait Owned {}
-
-#[diagnostic::on_unimplemented(
-    message = "the skipped field's type `{Self}` may hold a tensor, which would stay behind",
-    label = "this is not `Sync`, and nor is any tensor",
-    note = "remove `skip`, and give the type the derives that this one has",
-    note = "or, if it surely holds no tensor, write `#[typetorch(skip, unchecked)]`"
-)]
-pub trait HoldsNoTensor {}
-
-#[diagnostic::on_unimplemented(
-    message = "the skipped field's type `{Self}` is not `Clone`, so a moved value cannot have it",
-    label = "a move clones skipped fields",
-    note = "derive `Clone` for it, or put it in an `Arc`"
-)]
-pub trait Cloned {
-    fn cloned(&self) -> Self;
-}
-
-#[diagnostic::do_not_recommend]
-impl<T: Clone> Cloned for T {
-    fn cloned(&self) -> Self {
-        self.clone()
-    }
-}
 
 pub struct AsTree<M>(PhantomData<M>);
 
@@ -295,19 +239,6 @@ impl AsLeaf {
     pub fn transfer<L: Leaf>(self, leaf: &L, at: &Path<'_>, cx: Context<'_>) -> Result<L> {
         let request = cx.policy.custom(leaf.location(), at, cx);
         request.and_then(|request| leaf.transfer(request)).map_err(|error| error.at(at))
-    }
-}
-
-pub struct AsPlain;
-
-/// For a field marked `skip, unchecked`.
-pub fn unchecked() -> AsPlain {
-    AsPlain
-}
-
-impl AsPlain {
-    pub fn copy<T: Cloned>(self, field: &T) -> T {
-        field.cloned()
     }
 }
 

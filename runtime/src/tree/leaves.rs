@@ -5,7 +5,7 @@ use super::{
     Visit, VisitMut, walks,
 };
 use crate::deferred;
-use crate::device::{Device, Placement};
+use crate::device::{AnyDevice, Device, Placement};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::shape::Shape;
@@ -26,7 +26,7 @@ fn rebuild_leaf(
     new: &LeafType,
     at: &Path<'_>,
     cx: Context<'_>,
-) -> Result<Handle> {
+) -> Result<(tch::Tensor, AnyDevice)> {
     deferred::before_use(leaf.tch);
     let rebuild = || {
         let tch = match cx.batch {
@@ -34,7 +34,7 @@ fn rebuild_leaf(
             None if new.axes == leaf.declared.axes => leaf.tch.shallow_clone(),
             None => new.check_shape(leaf.tch).map(|()| leaf.tch.shallow_clone())?,
         };
-        Ok(Handle { tch, device: cx.policy.tensor(leaf, new, at, cx)? })
+        Ok((tch, cx.policy.tensor(leaf, new, at, cx)?))
     };
     rebuild().map_err(|error: crate::Error| error.at(at))
 }
@@ -56,7 +56,7 @@ macro_rules! typed_leaves {
             }
 
             fn walk_mut<'a, 's: 'a>(&'a mut self, at: &Path<'_>, visit: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
-                let Handle { tch, device } = &mut self$(.$field)*.handle;
+                let Handle { tch, device, .. } = &mut self$(.$field)*.handle;
                 visit.node(at, NodeMut::Tensor(LeafMut { tch, device: Some(*device), declared: Self::SPEC }))
             }
         }
@@ -67,7 +67,7 @@ macro_rules! typed_leaves {
             const CHANGE: TypeChange = TypeChange::device::<D0, D>().and(TypeChange::dtype::<T0, T>());
 
             fn rebuild(source: &$leaf<S0, T0, D0>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-                let Handle { tch, device } = rebuild_leaf(source.as_leaf(), Self::SPEC, at, cx)?;
+                let (tch, device) = rebuild_leaf(source.as_leaf(), Self::SPEC, at, cx)?;
                 let leaf = Tensor::assume(tch, device);
                 $(let leaf = Self { $field: leaf };)*
                 Ok(leaf)
@@ -95,6 +95,6 @@ impl<M> Tree<M> for tch::Tensor {
 impl Rebuild<Self> for tch::Tensor {
     fn rebuild(source: &Self, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
         let leaf = LeafRef { tch: source, device: None, declared: &LeafType::RAW };
-        Ok(rebuild_leaf(leaf, leaf.declared, at, cx)?.tch)
+        Ok(rebuild_leaf(leaf, leaf.declared, at, cx)?.0)
     }
 }

@@ -24,6 +24,7 @@ mod plain;
 mod rebuild;
 mod references;
 mod rows;
+pub(crate) mod skipped;
 mod standard;
 mod table;
 pub(crate) mod ties;

@@ -87,6 +87,11 @@ pub(crate) trait BatchPolicy {
 
     /// Is told of data that has no rows: a plain value, or the name of an enum's `variant`.
     fn other(&self, _value: &dyn Debug, _variant: bool, _: &Path<'_>) {}
+
+    /// Whether the value is one of several shards that are being joined.
+    fn joins(&self) -> bool {
+        false
+    }
 }
 
 /// A new value around further handles on the tensors of `source`.

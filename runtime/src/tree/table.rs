@@ -47,8 +47,15 @@ impl TensorEntry {
         &self.path
     }
 
-    /// A handle on the tensor.
+    /// A handle on the tensor. `+=` and the like on it change the model.
     pub fn tensor(&self) -> Tensor {
+        let mut tensor = self.value();
+        tensor.handle.is_field = true;
+        tensor
+    }
+
+    /// A handle that is like any other value.
+    pub(crate) fn value(&self) -> Tensor {
         Tensor::assume(self.tensor.shallow_clone(), self.device)
     }
 

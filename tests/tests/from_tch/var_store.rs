@@ -102,3 +102,17 @@ fn a_new_store_is_an_independent_copy() -> Result<()> {
     assert_eq!(model.norm.running_var.to_vec(), [1.0; 2]);
     Ok(())
 }
+
+#[test]
+#[should_panic(expected = "its gradient went to a copy")]
+fn a_stores_optimizer_trains_its_own_model_and_refuses_a_moved_one() {
+    use typetorch::interop::nn::OptimizerConfig;
+
+    let store = VarStore::new(tch::Device::Cpu);
+    let weight = store.root().ones("weight", &[2]);
+    let mut optimizer = nn::Sgd::default().build(&store, 0.25).unwrap();
+    optimizer.set_lr(0.5);
+    optimizer.backward_step(&weight.sum(None));
+    assert_eq!(Vec::<f32>::try_from(&weight).unwrap(), [0.5; 2]);
+    optimizer.backward_step(&ToDevice::to_device(&weight, Cpu).unwrap().sum(None));
+}

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use typetorch::optim::Sgd;
 use typetorch::prelude::*;
+use typetorch_tests::devices_but_mps;
 
 use crate::launch::in_two_ranks;
 use crate::model::{Reduction, assert_close, cpus, data, gradients, loss, net, weights};
@@ -135,4 +136,25 @@ fn buffers_of_every_dtype_start_from_rank_0s() {
 #[test]
 fn ranks_merge_buffers_by_their_rules() {
     in_two_ranks(|_, _| check_merges(&cpus(1)).unwrap());
+}
+
+#[test]
+fn ranks_with_the_same_numbers_in_other_places_or_with_other_signs_disagree() {
+    let changes: [fn(&tch::Tensor) -> tch::Tensor; 3] =
+        [|x| x.flip(1), |x| x.tr().contiguous(), |x| -x];
+    in_two_ranks(|world, _| {
+        for (device, change) in
+            devices_but_mps().into_iter().flat_map(|device| changes.map(|change| (device, change)))
+        {
+            let values = Tensor::from_array([[1.0_f32, 2.0], [3.0, 4.0]], Cpu);
+            let mut parallel = DataParallel::new(Parameter::new(values), [device]).unwrap();
+            let written = parallel.model_mut().map_parameters(|_, weight| match world.rank() {
+                0 => weight.clone(),
+                _ => weight.map_tch(|x| Ok(change(x))).unwrap(),
+            });
+            let rows = written.map(|()| Tensor::<(Batch,), f32, _>::ones_sized([1], Cpu)).unwrap();
+            let outcome = parallel.backward(&rows, |_, weight, _| Ok(Loss::sum(weight.sum())));
+            assert!(outcome.unwrap_err().to_string().contains("have different values"));
+        }
+    });
 }

@@ -1,6 +1,7 @@
 //! A scatter guesses no axis, and a gather drops no shard's value.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use typetorch::nn::Dropout;
 use typetorch::prelude::*;
@@ -96,4 +97,37 @@ fn shards_that_differ_in_plain_data_are_refused() {
     ] {
         refused(vec![shard(), other].gather(Cpu), path, cause);
     }
+}
+
+#[test]
+fn a_skipped_field_must_be_the_same_in_all_shards() -> Result<()> {
+    #[derive(Clone)]
+    struct Hidden(u8);
+
+    #[derive(ToDevice)]
+    struct Marked<D: Device> {
+        x: Column<D>,
+        #[typetorch(skip)]
+        shown: std::net::Ipv4Addr,
+        #[typetorch(skip)]
+        function: Arc<dyn Fn() -> u8 + Send + Sync>,
+        #[typetorch(skip, copy)]
+        hidden: Hidden,
+    }
+
+    #[derive(ToDevice)]
+    struct Unmarked<D: Device>(Column<D>, #[typetorch(skip)] Hidden);
+
+    let (shown, function) = ([127, 0, 0, 1].into(), Arc::new(|| 1));
+    let mut shards = Marked { x: rows(4), shown, function, hidden: Hidden(7) }.scatter(cpus(2))?;
+    let whole = shards.gather(Cpu)?;
+    assert_eq!((whole.shown, (whole.function)(), whole.hidden.0), (shown, 1, 7));
+    shards[1].function = Arc::new(|| 2);
+    refused(shards.gather(Cpu), "function", "in shard 1");
+    shards[1].shown = [127, 0, 0, 2].into();
+    refused(shards.gather(Cpu), "shown", "127.0.0.1 in shard 0 and 127.0.0.2 in shard 1");
+
+    let error = Unmarked(rows(4), Hidden(7)).scatter(cpus(2))?.gather(Cpu).err().unwrap();
+    assert!(error.to_string().starts_with("`1`: a gather cannot tell"), "{error}");
+    Ok(())
 }

@@ -75,3 +75,14 @@ fn the_initialisers_have_their_distributions() {
 fn an_initialiser_checks_its_sizes() {
     let _ = Parameter::<S1<3>, f32, Cpu>::normal_sized([4], 1.0, Cpu);
 }
+
+#[test]
+fn arithmetic_on_a_listed_buffer_reaches_the_model() {
+    let model = (Tensor::from_array([2.0_f32, 4.0], Cpu), Tensor::from_array(3_i64, Cpu));
+    for (_, mut buffer) in model.named_buffers() {
+        buffer *= 2;
+        let mut apart = buffer.clone();
+        apart += 1;
+    }
+    assert_eq!((model.0.to_array(), model.1.item()), ([4.0, 8.0], 6));
+}

@@ -84,3 +84,11 @@ fn a_tch_operation_is_one_checked_call_away() {
     let refused = x.map_tch::<AnyShape, f32>(|x| x.f_swapaxes(0, 9)).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::Torch);
 }
+
+#[test]
+#[should_panic(expected = "expected shape [2, 3], found [3, 2], in `relu`")]
+fn a_shape_that_a_raw_call_has_changed_fails_the_next_operation() {
+    let x = Tensor::<S2<2, 3>, f32, _>::ones(Cpu);
+    drop(x.as_tch().shallow_clone().t_());
+    drop(x.relu());
+}

@@ -52,10 +52,10 @@ pub use device::{AnyDevice, Backend, Cause, Cpu, CpuN, Cuda, Device, Mps, Replic
 pub use dtype::{AnyDType, DType, Elem, Float, Numeric, bf16, f16};
 pub use error::{Error, ErrorKind, Result};
 pub use moves::{
-    Convert, DeviceOf, DevicesOf, Footprint, Rejected, Replicate, ToDevice, WorkingCopy, convert,
+    Convert, DeviceOf, DevicesOf, Footprint, OnDevice, Rejected, Replicate, ToDevice, WorkingCopy,
+    convert,
 };
-pub use moves::{Devices, OnDevice, OnDevices, ReplaceDevice};
-pub use parallel::{DataParallel, Divisible, Failure, Items, Loss, Scatter, World};
+pub use parallel::{DataParallel, Failure, Items, Loss, Scatter, World};
 #[doc(inline)]
 pub use parameters::Parameters;
 pub use prefetch::Batches;

@@ -6,8 +6,9 @@
 pub use crate::device::same::SameDevice;
 pub use crate::dtype::Number;
 pub use crate::dtype::promote::{Promote, SameDType};
-pub use crate::moves::{MapBatch, MapDevice, Pairwise, Rewrite};
-pub use crate::parallel::{GatherFrom, ScatterTo};
+pub use crate::moves::{Devices, MapBatch, MapDevice, OnDevices};
+pub use crate::moves::{Pairwise, ReplaceDevice, Rewrite};
+pub use crate::parallel::{Divisible, GatherFrom, ScatterTo};
 pub use crate::shape::Named;
 pub use crate::shape::broadcast::Broadcast;
 pub use crate::shape::length::{Index, Length};

@@ -8,11 +8,10 @@ use super::header::{FORMAT, Header, METADATA, dtype_of};
 use super::output::Output;
 use super::{ModelTensor, atomic, cannot, room, targets};
 use crate::deferred;
-use crate::device::Cpu;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::ToDevice;
 use crate::sys::inspect::inspect;
+use crate::transfer::{Copying, host_values};
 use crate::tree::TensorEntry;
 
 /// The most bytes that are copied at a time, of tensors that are on a GPU or not in row-major order.
@@ -120,8 +119,7 @@ impl Elements<'_, '_> {
 
     fn flush(&mut self) -> Result<()> {
         self.waiting_bytes = 0;
-        for piece in std::mem::take(&mut self.waiting).into_device(Cpu)? {
-            let piece = piece.f_contiguous()?;
+        for piece in host_values(&std::mem::take(&mut self.waiting), Copying::IfNeeded)? {
             self.out.write(inspect(&piece)?.bytes()?)?;
         }
         Ok(())

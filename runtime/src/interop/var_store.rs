@@ -7,31 +7,18 @@ use tch::nn::VarStore;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::sys::inspect::inspect;
 use crate::transfer::overflowing;
-use crate::tree::table;
+use crate::tree::{TensorEntry, table};
 use crate::{Device, Parameters, ToDevice, dtype, no_grad, tree};
 
 /// PyTorch's batch norm counts its batches under this name, and tch's does not count them.
 const BATCH_COUNT: &str = "num_batches_tracked";
 
-/// One of a model's tensors, with each path that leads to it.
-struct NamedTensor {
-    paths: Vec<String>,
-    tensor: tch::Tensor,
-    parameter: bool,
-}
-
-/// The tensors that a checkpoint of `model` would hold.
-fn entries<M: Parameters + ?Sized>(model: &M) -> Result<Vec<NamedTensor>> {
+/// Each tensor that a checkpoint of `model` would hold, with all the paths that lead to it.
+fn entries<M: Parameters + ?Sized>(model: &M) -> Result<Vec<(TensorEntry, Vec<String>)>> {
     let mut entries = BTreeMap::new();
-    for (index, leaf) in table(model)?.into_iter().enumerate() {
-        if leaf.is_saved() {
-            let first = NamedTensor {
-                paths: Vec::new(),
-                tensor: leaf.tensor.shallow_clone(),
-                parameter: leaf.parameter,
-            };
-            entries.entry(leaf.tie.unwrap_or(index)).or_insert(first).paths.push(leaf.path);
-        }
+    for (index, row) in table(model)?.into_iter().enumerate().filter(|(_, row)| row.is_saved()) {
+        let path = row.path.clone();
+        entries.entry(row.tie.unwrap_or(index)).or_insert((row, Vec::new())).1.push(path);
     }
     Ok(entries.into_values().collect())
 }
@@ -43,7 +30,8 @@ type Pair = (tch::Tensor, Vec<(String, tch::Tensor)>);
 fn pair<M: Parameters + ?Sized>(model: &M, store: &VarStore) -> Result<Vec<Pair>> {
     let mut unused: BTreeMap<_, _> = store.variables().into_iter().collect();
     let (mut pairs, mut problems) = (Vec::new(), Vec::new());
-    for NamedTensor { paths, tensor, .. } in entries(model)? {
+    for (row, paths) in entries(model)? {
+        let tensor = row.tensor.into_inner();
         let variables: Vec<_> = paths.iter().filter_map(|path| unused.remove_entry(path)).collect();
         if variables.is_empty() && paths[0].rsplit('.').next() != Some(BATCH_COUNT) {
             problems.push(format!("`{}` is not in the store", paths[0]));
@@ -142,18 +130,18 @@ pub fn copy_to_var_store<M: Parameters + ?Sized>(model: &M, store: &mut VarStore
 /// variable under each of its names.
 pub fn to_var_store<M: Parameters + ?Sized>(model: &M, device: impl Device) -> Result<VarStore> {
     let entries = entries(model)?;
-    let detached = entries.iter().map(|entry| entry.tensor.f_detach());
+    let detached = entries.iter().map(|(row, _)| row.tensor.f_detach());
     let copies = detached.collect::<Result<Vec<_>, _>>()?.to_device(device)?;
     let store = VarStore::new(device.to_any().into());
-    for (NamedTensor { paths, tensor, parameter }, copy) in entries.into_iter().zip(copies) {
-        let parameter = parameter && dtype::is_float(copy.f_kind()?);
+    for ((row, paths), copy) in entries.into_iter().zip(copies) {
+        let parameter = row.parameter && dtype::is_float(copy.f_kind()?);
         for (index, path) in paths.iter().enumerate() {
             let mut segments = path.split('.');
             let name = segments.next_back().unwrap_or_default();
             let parent = segments.fold(store.root(), |parent, segment| parent / segment);
             drop(parent.add(name, copy.shallow_clone(), parameter && index == 0));
         }
-        drop(copy.f_set_requires_grad(parameter && tensor.requires_grad())?);
+        drop(copy.f_set_requires_grad(parameter && row.tensor.requires_grad())?);
     }
     Ok(store)
 }

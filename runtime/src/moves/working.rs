@@ -5,13 +5,13 @@ use std::{marker::PhantomData, ops::Deref, sync::Arc};
 use rustc_hash::FxHashSet;
 
 use super::link::link_to_originals;
-use crate::device::{Cpu, Device};
+use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::Shape;
 use crate::sys::{autograd::recording, read_only::ReadOnly};
 use crate::tensor::{Parameter, Tensor};
-use crate::transfer::{Copying, Request, assign, transfer};
+use crate::transfer::{Copying, Request, assign, host_values, transfer};
 use crate::tree::{Moves, Rebuild, TensorEntry, Tree, replace_tensors, table};
 
 /// A model on another device or in another dtype, for forward passes. It dereferences to that model.
@@ -109,8 +109,7 @@ fn is_writable(row: &TensorEntry) -> bool {
 /// Host copies of the `copies` whose originals are [writable](is_writable).
 fn writable_values(originals: &[TensorEntry], copies: &[TensorEntry]) -> Result<Vec<tch::Tensor>> {
     let writable = originals.iter().zip(copies).filter(|(row, _)| is_writable(row));
-    let tensors = Vec::from_iter(writable.map(|(_, copy)| copy.tensor.shallow_clone()));
-    transfer(&tensors, Request { detached: true, ..Request::to(Cpu, Copying::Always) })
+    host_values(writable.map(|(_, copy)| &*copy.tensor), Copying::Always)
 }
 
 impl<M: Tree<Moves>> Deref for WorkingCopy<'_, M> {

@@ -9,7 +9,7 @@ use super::revisions::Revisions;
 use super::vote::{self, Vote};
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::transfer::{assign, same_bits};
+use crate::transfer::{Copying, assign, host_values, same_bits};
 
 /// Fails on every rank, naming the first difference, unless all have rank 0's leaves.
 pub(super) fn compare_layouts(layout: &Layout, world: &World) -> Result<()> {
@@ -28,15 +28,8 @@ pub(super) fn compare_layouts(layout: &Layout, world: &World) -> Result<()> {
     ))
 }
 
-fn on_host(entry: &ModelLeaf) -> Result<tch::Tensor> {
-    let mut copy =
-        tch::Tensor::f_empty(entry.tensor.size(), (entry.tensor.f_kind()?, tch::Device::Cpu))?;
-    copy.f_copy_(&entry.tensor.f_detach()?)?;
-    Ok(copy)
-}
-
 fn of_rank_0(entry: &ModelLeaf, world: &World) -> Result<tch::Tensor> {
-    let value = on_host(entry)?;
+    let value = host_values([&*entry.tensor], Copying::Always)?.remove(0);
     world.broadcast(&value, 0)?;
     Ok(value)
 }
@@ -47,47 +40,31 @@ pub(super) fn start_from_rank_0(layout: &Layout, world: &World) -> Result<()> {
     state.try_for_each(|(_, entry)| assign(&entry.tensor, &of_rank_0(entry, world)?))
 }
 
-/// The revision of each leaf at which the ranks last agreed on it. `None` before they ever have.
-#[derive(Default)]
-pub(super) struct Agreed(Option<Vec<u64>>);
+/// This rank's vote on what has been written since the ranks last agreed, and on the values now.
+pub(super) fn vote(layout: &Layout, revisions: &Revisions) -> Result<Vote> {
+    let state = || layout.those(ModelLeaf::is_state);
+    let writes = Vec::from_iter(state().map(|(position, _)| revisions.since_agreed(position)));
+    let written = state().zip(&writes).filter(|&(_, &writes)| writes > 0);
+    Ok(vote::of((checksums(written.map(|((_, entry), _)| &*entry.tensor))?, writes)))
+}
 
-impl Agreed {
-    pub fn at(revisions: &Revisions) -> Self {
-        Self(Some(revisions.numbers.clone()))
+/// For when the votes differ. Unlike machines round a step differently, and then all take rank
+/// 0's values. Any larger difference is an error on every rank.
+pub(super) fn reconcile(layout: &Layout, revisions: &Revisions, world: &World) -> Result<()> {
+    let state = || layout.those(ModelLeaf::is_state);
+    let mut written =
+        Vec::from_iter(state().map(|(position, _)| revisions.since_agreed(position).min(1) as f64));
+    world.add_up(&mut written)?;
+    let mut outcome = Ok(());
+    for ((_, entry), _) in state().zip(written).filter(|&(_, ranks)| ranks > 0.0) {
+        let theirs = of_rank_0(entry, world)?;
+        outcome = outcome.and_then(|()| adopt(entry, &theirs, world.rank()));
     }
-
-    /// How far each leaf has moved on since.
-    fn writes(&self, revisions: &Revisions, position: usize) -> u64 {
-        self.0.as_ref().map_or(1, |agreed| revisions.numbers[position] - agreed[position])
-    }
-
-    /// This rank's vote on what has been written since, and on the values that it now has.
-    pub fn vote(&self, layout: &Layout, revisions: &Revisions) -> Result<Vote> {
-        let state = || layout.those(ModelLeaf::is_state);
-        let writes = Vec::from_iter(state().map(|(position, _)| self.writes(revisions, position)));
-        let written = state().zip(&writes).filter(|&(_, &writes)| writes > 0);
-        Ok(vote::of((checksums(written.map(|((_, entry), _)| &*entry.tensor))?, writes)))
-    }
-
-    /// For when the votes differ. Unlike machines round a step differently, and then all take rank
-    /// 0's values. Any larger difference is an error on every rank.
-    pub fn reconcile(&self, layout: &Layout, revisions: &Revisions, world: &World) -> Result<()> {
-        let state: Vec<_> = layout.those(ModelLeaf::is_state).collect();
-        let written =
-            state.iter().map(|&(position, _)| self.writes(revisions, position).min(1) as f64);
-        let mut written: Vec<_> = written.collect();
-        world.add_up(&mut written)?;
-        let mut outcome = Ok(());
-        for (&(_, entry), _) in state.iter().zip(written).filter(|&(_, ranks)| ranks > 0.0) {
-            let theirs = of_rank_0(entry, world)?;
-            outcome = outcome.and_then(|()| adopt(entry, &theirs, world.rank()));
-        }
-        world.fail_together(outcome)
-    }
+    world.fail_together(outcome)
 }
 
 fn adopt(entry: &ModelLeaf, theirs: &tch::Tensor, rank: usize) -> Result<()> {
-    let ours = on_host(entry)?;
+    let ours = host_values([&*entry.tensor], Copying::IfNeeded)?.remove(0);
     if same_bits(&ours, theirs)? {
         return Ok(());
     }

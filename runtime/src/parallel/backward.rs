@@ -34,18 +34,14 @@ impl Totals {
         }
     }
 
+    pub fn mean_loss(self) -> f64 {
+        self.loss / self.divisor()
+    }
+
     /// What the sum over items is divided by.
     pub fn divisor(self) -> f64 {
         self.items.max(1.0)
     }
-}
-
-/// What a replica needs to know about the step.
-#[derive(Clone, Copy)]
-pub(super) struct StepSoFar {
-    pub ranks: usize,
-    /// The totals of the batches so far, whose gradient is in the first replica's buckets.
-    pub earlier: Totals,
 }
 
 /// What a replica made of its shard.
@@ -58,14 +54,17 @@ pub(super) struct Outcome {
 }
 
 impl ReplicaTensors {
-    /// Runs `forward`, and adds the gradient of its loss to the buckets.
+    /// Runs `forward`, and adds the gradient of its loss to the buckets. The first replica's hold
+    /// that of the step's `earlier` batches.
     pub fn backward(
         &mut self,
         layout: &Layout,
-        (step, part): (StepSoFar, ShardSize),
+        earlier: Totals,
+        part: ShardSize,
+        ranks: usize,
         forward: impl FnOnce() -> Result<Loss>,
     ) -> Result<Outcome> {
-        let outcome = recording(true, || self.differentiate(layout, step, part, forward));
+        let outcome = recording(true, || self.differentiate(layout, earlier, part, ranks, forward));
         // Only the buckets keep the gradients. A panic skips this, so the next pass begins with it too.
         self.clear_gradients(layout).and(outcome)
     }
@@ -77,8 +76,9 @@ impl ReplicaTensors {
     fn differentiate(
         &mut self,
         layout: &Layout,
-        step: StepSoFar,
+        earlier: Totals,
         part: ShardSize,
+        ranks: usize,
         forward: impl FnOnce() -> Result<Loss>,
     ) -> Result<Outcome> {
         self.clear_gradients(layout)?;
@@ -102,14 +102,14 @@ impl ReplicaTensors {
 
         // A sum over items could overflow half-precision gradients, so it is divided by a guess at the
         // step's items so far. When the guess is right, as it usually is, nothing is scaled afterwards.
-        let guess = weight * part.of as f64 / part.rows as f64 * step.ranks as f64;
-        let unit = items.map_or(1.0, |_| step.earlier.items + guess);
+        let guess = weight * part.of as f64 / part.rows as f64 * ranks as f64;
+        let unit = items.map_or(1.0, |_| earlier.items + guess);
         let buckets = match &mut self.buckets {
             Some(buckets) => buckets,
-            none => none.insert(Buckets::new(layout, self.device.to_any(), step.ranks)?),
+            none => none.insert(Buckets::new(layout, self.device.to_any(), ranks)?),
         };
         match part.replica {
-            0 if step.earlier.items > 0.0 => buckets.scale(step.earlier.divisor() / unit)?,
+            0 if earlier.items > 0.0 => buckets.scale(earlier.divisor() / unit)?,
             0 => {}
             _ => buckets.zero()?,
         }

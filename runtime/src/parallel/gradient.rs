@@ -6,7 +6,7 @@
 use super::backward::Totals;
 use super::buckets::Buckets;
 use super::collective::Reduction;
-use super::replicas::{Hardware, Replicas};
+use super::replicas::Replicas;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::autograd::set_gradient;
 use crate::sys::inspect::inspect;
@@ -46,11 +46,7 @@ impl Replicas {
 
     /// Readies the first replica's buckets for a batch. They keep what is left of `earlier`, which is
     /// returned.
-    pub fn begin(
-        &mut self,
-        hardware: Hardware<'_>,
-        earlier: Option<Accumulated>,
-    ) -> Result<Accumulated> {
+    pub fn begin(&mut self, earlier: Option<Accumulated>) -> Result<Accumulated> {
         let kept = self.take_gradient()?;
         for (_, entry) in self.layout.trainable() {
             if inspect(&entry.tensor)?.has_gradient {
@@ -72,20 +68,16 @@ impl Replicas {
         // A gradient that the program has kept from the last step stays as it is.
         let first = &mut self.workers[0].buckets;
         if first.as_ref().map_or(Ok(true), Buckets::is_borrowed)? {
-            *first = Some(Buckets::new(
-                &self.layout,
-                hardware.threads.devices[0],
-                hardware.world.size(),
-            )?);
+            *first = Some(Buckets::new(&self.layout, self.threads.devices[0], self.world.size())?);
         }
         self.buckets().zero()?;
         Ok(Accumulated { totals: Totals::default(), used: vec![false; kept.len()] })
     }
 
     /// Adds the replicas' buckets to the first's, each times its factor. Those without are left out.
-    pub fn sum_replicas(&mut self, hardware: Hardware<'_>, factors: &[Option<f64>]) -> Result<()> {
+    pub fn sum_replicas(&mut self, factors: &[Option<f64>]) -> Result<()> {
         if factors.iter().flatten().any(|&factor| factor != 1.0) {
-            hardware.threads.run(self.workers.iter_mut().collect(), |replica, worker| {
+            self.threads.run(self.workers.iter_mut().collect(), |replica, worker| {
                 let scaled = worker.buckets.as_mut().zip(factors[replica]);
                 scaled.map_or(Ok(()), |(buckets, factor)| buckets.scale(factor))
             })?;
@@ -98,16 +90,15 @@ impl Replicas {
 
     /// Adds the other ranks' buckets. A rank whose own sum has just `failed`, as for lack of memory,
     /// still takes part, or the others would wait for it.
-    pub fn sum_ranks(&mut self, hardware: Hardware<'_>, failed: Result<()>) -> Result<()> {
-        let buckets = self.buckets();
-        let Some(failures) = buckets.flag()?.filter(|_| hardware.world.size() > 1) else {
+    pub fn sum_ranks(&mut self, failed: Result<()>) -> Result<()> {
+        let buckets = self.workers[0].buckets.as_ref().expect("the step has begun");
+        let Some(failures) = buckets.flag()?.filter(|_| self.world.size() > 1) else {
             return failed;
         };
         drop(number::fill(&failures, i64::from(failed.is_err()).into())?);
-        hardware
-            .world
+        self.world
             .reduce(&Vec::from_iter(buckets.flat.iter().map(|bucket| (bucket, Reduction::Sum))))?;
-        if failures.f_is_nonzero()? { hardware.world.fail_together(failed) } else { Ok(()) }
+        if failures.f_is_nonzero()? { self.world.fail_together(failed) } else { Ok(()) }
     }
 
     /// Gives the model's `used` parameters their part of the buckets.

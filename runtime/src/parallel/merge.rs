@@ -8,20 +8,12 @@ use tch::{Kind, Tensor};
 use super::World;
 use super::collective::Reduction;
 use super::layout::{Layout, ModelLeaf};
-use crate::device::Cpu;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::moves::ToDevice;
 use crate::sys::inspect::inspect;
 use crate::sys::number;
-use crate::transfer::{assign, same_bits};
+use crate::transfer::{Copying, assign, host_values, same_bits};
 use crate::tree::{Merge, Moves, Tree, each_tensor};
-
-/// Each tensor's values on the host, in row-major order. What is there already is not copied.
-fn on_host<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<Vec<Tensor>> {
-    let tensors = tensors.map(Tensor::f_detach).collect::<Result<Vec<_>, _>>()?.into_device(Cpu)?;
-    Ok(tensors.iter().map(Tensor::f_contiguous).collect::<Result<_, _>>()?)
-}
 
 /// The values that `replica` has for the merged leaves. A forward pass may have put other tensors in
 /// its cells than its `own`.
@@ -58,7 +50,7 @@ pub(super) fn values(
         }
         merged.push(leaf);
     }
-    on_host(merged.into_iter())
+    host_values(merged, Copying::IfNeeded)
 }
 
 /// The merged leaves before and after one batch.
@@ -72,7 +64,8 @@ pub(super) struct Writes {
 
 impl Writes {
     pub fn new(layout: &Layout, replicas: Vec<(Vec<Tensor>, usize)>) -> Result<Self> {
-        let before = on_host(layout.those(ModelLeaf::is_merged).map(|(_, entry)| &*entry.tensor))?;
+        let merged = layout.those(ModelLeaf::is_merged).map(|(_, entry)| &*entry.tensor);
+        let before = host_values(merged, Copying::IfNeeded)?;
         let mut changed = vec![false; before.len()];
         for (values, _) in &replicas {
             for ((changed, after), before) in changed.iter_mut().zip(values).zip(&before) {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 
-use super::agreement::Agreed;
 use super::layout::Layout;
 use super::revisions::Revisions;
 use super::scatter::{over_list, share};
@@ -26,11 +25,12 @@ pub(super) type On<'id, X> = <X as ToDevice>::On<Replica<'id>>;
 const READ_ONLY: &str = "a forward pass on replicas cannot write this parameter: keep it in a \
                          `RefCell` to have the replicas' writes merged, or write it between steps";
 
-/// Everything that depends on the model's leaves. It is made anew when one is replaced.
+/// A model's replicas, and where they run.
 pub(super) struct Replicas {
+    pub threads: ReplicaThreads,
+    pub world: World,
     pub layout: Layout,
     pub revisions: Revisions,
-    pub agreed: Agreed,
     pub workers: Vec<ReplicaTensors>,
 }
 
@@ -42,28 +42,34 @@ pub(super) struct ShardSize {
     pub of: usize,
 }
 
-/// Where replicas run.
-#[derive(Clone, Copy)]
-pub(super) struct Hardware<'a> {
-    pub threads: &'a ReplicaThreads,
-    pub world: &'a World,
+fn workers(layout: &Layout, devices: &[AnyDevice]) -> Result<(Revisions, Vec<ReplicaTensors>)> {
+    let revisions = Revisions::of(layout)?;
+    let workers = devices.iter().map(|&device| ReplicaTensors::new(layout, &revisions, device));
+    let workers = workers.collect::<Result<_>>()?;
+    Ok((revisions, workers))
 }
 
 impl Replicas {
-    pub fn new(layout: Layout, devices: &[AnyDevice]) -> Result<Self> {
-        let revisions = Revisions::of(&layout)?;
-        let workers =
-            devices.iter().map(|&device| ReplicaTensors::new(&layout, &revisions, device));
-        let workers = workers.collect::<Result<_>>()?;
-        Ok(Self { layout, revisions, agreed: Agreed::default(), workers })
+    /// Replicas of a model on which the ranks agree.
+    pub fn new(layout: Layout, devices: Vec<AnyDevice>, world: World) -> Result<Self> {
+        let (mut revisions, workers) = workers(&layout, &devices)?;
+        revisions.set_agreed();
+        Ok(Self { threads: ReplicaThreads::new(devices)?, world, layout, revisions, workers })
+    }
+
+    /// Makes the replicas anew, for a model with other leaves.
+    pub fn rebuild(&mut self, layout: Layout) -> Result<()> {
+        (self.revisions, self.workers) = workers(&layout, &self.threads.devices)?;
+        self.layout = layout;
+        Ok(())
     }
 
     /// Runs `work` on each replica of `model` that gets rows of `batch`, and on the first `at_least`
     /// in any case. Returns their results in order.
     pub fn run<M: ToDevice<On<Replica<'static>>: Send>, X: Divisible<Shard: Send>, O: Send>(
         &mut self,
-        Hardware { threads, world }: Hardware<'_>,
-        (model, batch): (&M, &X),
+        model: &M,
+        batch: &X,
         at_least: usize,
         work: impl Fn(
             &Layout,
@@ -75,6 +81,7 @@ impl Replicas {
         + Sync,
     ) -> Result<Vec<O>> {
         self.revisions.update(&self.layout)?;
+        let (threads, world) = (&self.threads, &self.world);
         let (shards, rows) = over_list(batch, &threads.devices, Copying::IfNeeded)?;
         let mut inputs = Vec::with_capacity(shards.len());
         for (replica, (worker, shard)) in self.workers.iter_mut().zip(shards).enumerate() {

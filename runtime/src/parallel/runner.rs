@@ -1,12 +1,10 @@
 //! `DataParallel`: the calls that users make.
 
-use super::agreement::{self, Agreed};
 use super::gradient::Accumulated;
 use super::layout::Layout;
 use super::merge::Merged;
-use super::replicas::{Hardware, On, Replicas};
-use super::threads::ReplicaThreads;
-use super::{Divisible, GatherFrom, Loss, World};
+use super::replicas::{On, Replicas};
+use super::{Divisible, GatherFrom, Loss, World, agreement};
 use crate::device::{AnyDevice, Device, Replica};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result};
@@ -50,8 +48,6 @@ pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 pub struct DataParallel<M> {
     model: M,
     replicas: Replicas,
-    threads: ReplicaThreads,
-    world: World,
     /// The batches since the last step. The parameters' notes say whether those still count.
     accumulated: Option<Accumulated>,
 }
@@ -88,11 +84,8 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             agreement::compare_layouts(&layout, &world)?;
             agreement::start_from_rank_0(&layout, &world)?;
         }
-        let started = Replicas::new(layout, &devices)
-            .and_then(|replicas| Ok((replicas, ReplicaThreads::new(devices)?)));
-        let (mut replicas, threads) = world.fail_together(started)?;
-        replicas.agreed = Agreed::at(&replicas.revisions);
-        Ok(Self { model, replicas, threads, world, accumulated: None })
+        let replicas = world.fail_together(Replicas::new(layout, devices, world.clone()))?;
+        Ok(Self { model, replicas, accumulated: None })
     }
 
     /// The model, to save it or to make its optimizer. The replicas follow any write to its tensors,
@@ -113,7 +106,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
 
     /// The processes that train together.
     pub fn world(&self) -> &World {
-        &self.world
+        &self.replicas.world
     }
 
     /// One training step: [`backward`](Self::backward), then the optimizer's step.
@@ -135,7 +128,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             let _ = merged.undo(&self.replicas.layout);
             return Err(error);
         }
-        Ok(totals.loss / totals.divisor())
+        Ok(totals.mean_loss())
     }
 
     /// Runs `loss` and its backward pass on each replica's shard of `batch`, and gives the model
@@ -147,8 +140,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Loss, Failure>
             + Sync,
     {
-        let (Accumulated { totals, .. }, _) = self.train(batch, loss, true)?;
-        Ok(totals.loss / totals.divisor())
+        Ok(self.train(batch, loss, true)?.0.totals.mean_loss())
     }
 
     /// As [`backward`](Self::backward), but the next batch adds to the gradient. Returns the loss so
@@ -164,8 +156,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             + Sync,
     {
         let (accumulated, _) = self.train(batch, loss, false)?;
-        let totals = self.accumulated.insert(accumulated).totals;
-        Ok(totals.loss / totals.divisor())
+        Ok(self.accumulated.insert(accumulated).totals.mean_loss())
     }
 
     /// Runs `forward` on each replica's shard of `batch`, without gradients, and gathers the
@@ -199,17 +190,11 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Y, Failure> + Sync,
     {
         self.follow_model()?;
-        let hardware = Hardware { threads: &self.threads, world: &self.world };
         // With no rows at all, the first replica still runs, so that the result has its shape.
-        let results = self.replicas.run(
-            hardware,
-            (&self.model, batch),
-            1,
-            |_, worker, model, shard, _| {
-                recording(false, || forward(worker.device, model, shard)).map_err(from_closure)
-            },
-        )?;
-        self.threads.devices[0].whole(&results, super::join::ShardSource::Replicas)
+        let results = self.replicas.run(&self.model, batch, 1, |_, worker, model, shard, _| {
+            recording(false, || forward(worker.device, model, shard)).map_err(from_closure)
+        })?;
+        self.replicas.threads.devices[0].whole(&results, super::join::ShardSource::Replicas)
     }
 
     /// Adds `batch` to the gradient, as the `last` of its step or not.
@@ -221,16 +206,15 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         last: bool,
     ) -> Result<(Accumulated, Merged)> {
         let followed = self.follow_model();
-        let (hardware, earlier) =
-            (Hardware { threads: &self.threads, world: &self.world }, self.accumulated.take());
+        let earlier = self.accumulated.take();
         let pass = followed.and_then(|()| {
-            self.replicas.pass(hardware, (&self.model, batch), earlier, |device, model, shard| {
+            self.replicas.pass(&self.model, batch, earlier, |device, model, shard| {
                 loss(device, model, shard).map_err(from_closure)
             })
         });
         let call = if last { "`step` or `backward`" } else { "`accumulate`" };
-        let pass = self.replicas.sync_ranks(hardware, call, pass)?;
-        self.replicas.finish(hardware, pass, last)
+        let pass = self.replicas.sync_ranks(call, pass)?;
+        self.replicas.finish(pass, last)
     }
 
     /// Makes the replicas anew if the model has other leaves than they were made for.
@@ -243,8 +227,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
                            accumulating, so they were dropped: do that after the step";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        self.replicas = Replicas::new(Layout::of(&self.model)?, &self.threads.devices)?;
-        Ok(())
+        self.replicas.rebuild(Layout::of(&self.model)?)
     }
 }
 

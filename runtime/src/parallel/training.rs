@@ -1,10 +1,10 @@
 //! A data-parallel training step: run the replicas, agree on the totals, and sum the gradients.
 
-use super::agreement::{self, Agreed};
-use super::backward::{Outcome, StepSoFar, Totals};
+use super::agreement;
+use super::backward::{Outcome, Totals};
 use super::gradient::Accumulated;
 use super::merge::{self, Merged, Writes};
-use super::replicas::{Hardware, On, Replicas};
+use super::replicas::{On, Replicas};
 use super::vote::{self, Vote};
 use super::{Divisible, Loss};
 use crate::device::Replica;
@@ -35,26 +35,26 @@ impl Replicas {
     /// Runs `loss` and its backward pass on this process's replicas.
     pub fn pass<M: ToDevice<On<Replica<'static>>: Send>, X: Divisible<Shard: Send>>(
         &mut self,
-        hardware: Hardware<'_>,
-        (model, batch): (&M, &X),
+
+        model: &M,
+        batch: &X,
         earlier: Option<Accumulated>,
         loss: impl Fn(Replica<'static>, &On<'static, M>, On<'static, X::Shard>) -> Result<Loss> + Sync,
     ) -> Result<BatchResult> {
-        let Accumulated { totals: earlier, mut used } = self.begin(hardware, earlier)?;
+        let Accumulated { totals: earlier, mut used } = self.begin(earlier)?;
         refuse_gradients(batch)?;
-        let step = StepSoFar { ranks: hardware.world.size(), earlier };
-        let results =
-            self.run(hardware, (model, batch), 0, |layout, worker, model, shard, part| {
-                let device = worker.device;
-                let outcome =
-                    worker.backward(layout, (step, part), || loss(device, model, shard))?;
-                Ok((part, outcome, merge::values(model, &worker.leaves, layout)?))
-            })?;
+        let ranks = self.world.size();
+        let results = self.run(model, batch, 0, |layout, worker, model, shard, part| {
+            let device = worker.device;
+            let outcome =
+                worker.backward(layout, earlier, part, ranks, || loss(device, model, shard))?;
+            Ok((part, outcome, merge::values(model, &worker.leaves, layout)?))
+        })?;
 
-        let votes = match hardware.world.size() {
+        let votes = match self.world.size() {
             1 => Default::default(),
             _ => [
-                self.agreed.vote(&self.layout, &self.revisions)?,
+                agreement::vote(&self.layout, &self.revisions)?,
                 vote::of((&used, [earlier.items, earlier.means, earlier.sums].map(f64::to_bits))),
             ],
         };
@@ -74,12 +74,8 @@ impl Replicas {
 
     /// Sums this rank's totals with the others', and checks that their models agree. It takes one
     /// exchange, unless a buffer was written, a parameter was unused or the ranks differ.
-    pub fn sync_ranks(
-        &mut self,
-        Hardware { world, .. }: Hardware<'_>,
-        call: &str,
-        pass: Result<BatchResult>,
-    ) -> Result<BatchResult> {
+    pub fn sync_ranks(&mut self, call: &str, pass: Result<BatchResult>) -> Result<BatchResult> {
+        let world = &self.world;
         if world.size() == 1 {
             return pass;
         }
@@ -114,10 +110,10 @@ impl Replicas {
             return Err(Error::new(ErrorKind::Replica, message));
         }
         if !values {
-            self.agreed.reconcile(&self.layout, &self.revisions, world)?;
+            agreement::reconcile(&self.layout, &self.revisions, world)?;
             self.revisions.update(&self.layout)?;
         }
-        self.agreed = Agreed::at(&self.revisions);
+        self.revisions.set_agreed();
 
         if irregular > 0.0 {
             let mut has_rows = vec![false; world.size()];
@@ -134,12 +130,7 @@ impl Replicas {
 
     /// Sums the gradients and merges the buffers. Ranks exchange their gradients only after the
     /// `last` batch of a step.
-    pub fn finish(
-        &mut self,
-        hardware: Hardware<'_>,
-        pass: BatchResult,
-        last: bool,
-    ) -> Result<(Accumulated, Merged)> {
+    pub fn finish(&mut self, pass: BatchResult, last: bool) -> Result<(Accumulated, Merged)> {
         let totals = pass.earlier.plus(pass.totals);
         if totals.means > 0.0 && totals.sums > 0.0 {
             let message = "some losses of this step are sums and some are means: return the same kind from every replica";
@@ -150,16 +141,12 @@ impl Replicas {
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         recording(false, || {
-            let merged = pass.writes.merge(&self.layout, hardware.world, pass.rows, pass.leads)?;
+            let merged = pass.writes.merge(&self.layout, &self.world, pass.rows, pass.leads)?;
             let factors: Vec<_> =
                 pass.units.iter().map(|unit| Some((*unit)? / totals.divisor())).collect();
-            let summed = self.sum_replicas(hardware, &factors);
-            if last {
-                self.sum_ranks(hardware, summed)
-            } else {
-                hardware.world.fail_together(summed)
-            }?;
-            let summed = match (last, hardware.world.size()) {
+            let summed = self.sum_replicas(&factors);
+            if last { self.sum_ranks(summed) } else { self.world.fail_together(summed) }?;
+            let summed = match (last, self.world.size()) {
                 (true, _) => Summed::Whole,
                 (false, 1) => Summed::SoFar,
                 (false, _) => Summed::Withheld,

@@ -6,6 +6,7 @@
 use std::marker::PhantomData;
 
 use super::plan::{RANK, ReshapePlan};
+use super::spec::{count, fixed_elements, same_name};
 use super::text::Text;
 use super::{AxisSpec, Shape};
 
@@ -100,15 +101,6 @@ pub(crate) const fn misplaced_name<A: Shape, B: Shape>() -> Option<Text> {
     None
 }
 
-/// The product of the lengths that are in the type.
-pub(super) const fn fixed_elements(axes: &[AxisSpec]) -> i128 {
-    match axes {
-        [] => 1,
-        [AxisSpec { size: Some(size), .. }, rest @ ..] => *size as i128 * fixed_elements(rest),
-        [_, rest @ ..] => fixed_elements(rest),
-    }
-}
-
 /// Whether `axes` has a run-time axis that `other` does not have as often under the same name.
 const fn has_free_axis(axes: &[AxisSpec], other: &[AxisSpec]) -> bool {
     let mut i = 0;
@@ -121,29 +113,6 @@ const fn has_free_axis(axes: &[AxisSpec], other: &[AxisSpec]) -> bool {
         i += 1;
     }
     false
-}
-
-/// How many of `axes` have this name.
-pub(super) const fn count(axes: &[AxisSpec], name: &str) -> usize {
-    match axes {
-        [] => 0,
-        [AxisSpec { name: Some(own), .. }, rest @ ..] => {
-            equal(own.as_bytes(), name.as_bytes()) as usize + count(rest, name)
-        }
-        [_, rest @ ..] => count(rest, name),
-    }
-}
-
-pub(super) const fn same_name(a: AxisSpec, b: AxisSpec) -> bool {
-    matches!((a.name, b.name), (Some(a), Some(b)) if equal(a.as_bytes(), b.as_bytes()))
-}
-
-const fn equal(a: &[u8], b: &[u8]) -> bool {
-    let mut i = 0;
-    while i < a.len() && i < b.len() && a[i] == b[i] {
-        i += 1;
-    }
-    i == a.len() && i == b.len()
 }
 
 /// Fails if `index`, which may count from the end, is outside `axis`.

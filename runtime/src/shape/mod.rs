@@ -19,8 +19,8 @@ pub(crate) use dim::Answer;
 pub use dim::{Axis, Batch, Const, Dim, Dyn, One, StaticDim};
 pub use locate::{At, Last, Named, axis};
 pub use matmul::EndsWith;
-pub(crate) use spec::AxisSpec;
-pub(crate) use spec::{admits, describe};
+pub(crate) use spec::{AxisSpec, admits};
+pub(crate) use text::describe;
 pub use tuple::{AnyShape, S1, S2, S3, S4, S5, S6, Shape, StaticShape};
 
 /// A shape, written as its axes: `shape![Batch, 784]` is `(Batch, Const<784>)`.

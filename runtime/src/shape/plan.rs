@@ -5,8 +5,8 @@
 //! splits axes within a group, so each group has equally many elements on both sides.
 
 use super::AxisSpec;
-use super::check::{count, fixed_elements, same_name};
 use super::length::saturate;
+use super::spec::{count, fixed_elements, same_name};
 use super::text::Text;
 
 /// The most axes that a shape's type has.

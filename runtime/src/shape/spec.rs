@@ -20,14 +20,34 @@ pub(crate) fn admits(axes: Option<&[AxisSpec]>, sizes: &[i64]) -> bool {
     })
 }
 
-/// `axes` as they are written in `shape![..]`, for messages.
-pub(crate) fn describe(axes: Option<&[AxisSpec]>) -> String {
-    let axis = |axis: &AxisSpec| match (axis.name, axis.size) {
-        (Some(name), _) => name.into(),
-        (None, Some(size)) => size.to_string(),
-        (None, None) => "Dyn".into(),
-    };
-    axes.map_or("AnyShape".into(), |axes| {
-        format!("[{}]", axes.iter().map(axis).collect::<Vec<_>>().join(", "))
-    })
+/// The product of the lengths that are in the type.
+pub(super) const fn fixed_elements(axes: &[AxisSpec]) -> i128 {
+    match axes {
+        [] => 1,
+        [AxisSpec { size: Some(size), .. }, rest @ ..] => *size as i128 * fixed_elements(rest),
+        [_, rest @ ..] => fixed_elements(rest),
+    }
+}
+
+/// How many of `axes` have this name.
+pub(super) const fn count(axes: &[AxisSpec], name: &str) -> usize {
+    match axes {
+        [] => 0,
+        [AxisSpec { name: Some(own), .. }, rest @ ..] => {
+            equal(own.as_bytes(), name.as_bytes()) as usize + count(rest, name)
+        }
+        [_, rest @ ..] => count(rest, name),
+    }
+}
+
+pub(super) const fn same_name(a: AxisSpec, b: AxisSpec) -> bool {
+    matches!((a.name, b.name), (Some(a), Some(b)) if equal(a.as_bytes(), b.as_bytes()))
+}
+
+const fn equal(a: &[u8], b: &[u8]) -> bool {
+    let mut i = 0;
+    while i < a.len() && i < b.len() && a[i] == b[i] {
+        i += 1;
+    }
+    i == a.len() && i == b.len()
 }

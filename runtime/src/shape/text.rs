@@ -67,3 +67,8 @@ impl Text {
         panic!("{}", self.as_str())
     }
 }
+
+/// `axes` as they are written in `shape![..]`, for messages at run time.
+pub(crate) fn describe(axes: Option<&[AxisSpec]>) -> String {
+    Text::new("").shape(axes).as_str().into()
+}

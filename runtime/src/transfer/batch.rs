@@ -66,15 +66,9 @@ pub(crate) fn read(source: Source<'_>, sizes: &[i64], from: Kind, to: Kind) -> R
     Ok(tensor)
 }
 
-/// The tensors of a batch, in the order of its jobs.
-pub(super) struct Copies {
-    pub tensors: Tensors,
-    /// It is known already that no cast in it overflowed.
-    pub in_range: bool,
-}
-
-/// Makes the jobs' tensors. When it returns, no copy is in flight.
-pub(super) fn run(jobs: &[Job<'_>]) -> Result<Copies> {
+/// Makes the jobs' tensors, and says whether it is known already that no cast overflowed. When it
+/// returns, no copy is in flight.
+pub(super) fn run(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
     let mut directions = SmallVec::<[Direction; 4]>::new();
     for job in jobs {
         if !directions.contains(&job.direction) {
@@ -88,17 +82,15 @@ pub(super) fn run(jobs: &[Job<'_>]) -> Result<Copies> {
         jobs.iter().copied().filter(|job| job.direction == direction).collect()
     };
     let mut waiting: Vec<Vec<_>> = directions.iter().map(jobs_of).collect();
-    let (mut results, mut in_range) = (Vec::with_capacity(directions.len()), true);
+    let mut results = Vec::with_capacity(directions.len());
     Ring::run(|ring| {
         while !waiting.is_empty() {
             let mut together = vec![waiting.remove(0)];
             let replicas: Vec<_> =
                 waiting.extract_if(.., |other| are_replicas(&together[0], other)).collect();
             together.extend(replicas);
-            for (jobs, copies) in together.iter().zip(run_directions(ring, &together)?) {
-                let Cast { from, to } = jobs[0].direction.cast;
-                in_range &= copies.in_range || !can_overflow(from, to);
-                results.push((jobs[0].direction, copies.tensors.into_iter()));
+            for (jobs, tensors) in together.iter().zip(run_directions(ring, &together)?) {
+                results.push((jobs[0].direction, tensors.into_iter()));
             }
         }
         Ok(())
@@ -106,7 +98,8 @@ pub(super) fn run(jobs: &[Job<'_>]) -> Result<Copies> {
     let mut next = |job: &Job<'_>| {
         results.iter_mut().find(|(direction, _)| *direction == job.direction)?.1.next()
     };
-    Ok(Copies { tensors: jobs.iter().filter_map(&mut next).collect(), in_range })
+    let in_range = directions.iter().all(|way| !can_overflow(way.cast.from, way.cast.to));
+    Ok((jobs.iter().filter_map(&mut next).collect(), in_range))
 }
 
 /// Whether two directions take the same host elements to two cards.
@@ -124,20 +117,19 @@ fn are_replicas(a: &[Job<'_>], b: &[Job<'_>]) -> bool {
 const STAGED: (usize, usize) = (4, 1 << 20);
 
 /// The tensors of one direction, or of several that [are replicas](are_replicas).
-fn run_directions(ring: &mut Ring, directions: &[Vec<Job<'_>>]) -> Result<Vec<Copies>> {
+fn run_directions(ring: &mut Ring, directions: &[Vec<Job<'_>>]) -> Result<Vec<Tensors>> {
     use AnyDevice::{Cpu, Cuda};
     let jobs = &directions[0];
     let Direction { from, to, background, .. } = jobs[0].direction;
     let few = jobs.len() < STAGED.0 && jobs.iter().all(|job| job.result_bytes() < STAGED.1);
-    let tensors = match (from, to) {
-        (Cpu(_), Cpu(_)) => return Ok(vec![within_host(jobs)?]),
+    Ok(match (from, to) {
+        (Cpu(_), Cpu(_)) => vec![within_host(jobs)?.0],
         (Cpu(_), Cuda(card)) if background => vec![upload_in_background(ring, jobs, card)?],
         (Cpu(_), Cuda(_)) if !few || directions.len() > 1 => upload(ring, directions)?,
         (Cuda(card), Cpu(_)) if !few => vec![download(ring, jobs, card)?],
         (Cuda(card), Cuda(_)) => vec![between_cards(ring, jobs, card)?],
         _ => vec![one_by_one(jobs)?],
-    };
-    Ok(tensors.into_iter().map(|tensors| Copies { tensors, in_range: false }).collect())
+    })
 }
 
 /// How many tensors a thread makes at a time.
@@ -163,14 +155,14 @@ fn make_tensors(jobs: &[Job<'_>], places: &[Allocation]) -> Result<Tensors> {
     Ok(tensors)
 }
 
-fn within_host(jobs: &[Job<'_>]) -> Result<Copies> {
+fn within_host(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
     let places = packing::place(jobs.iter().map(Job::result_bytes))?;
     let mut fills = SmallVec::<[_; 4]>::with_capacity(jobs.len());
     for (job, place) in jobs.iter().zip(&places) {
         fills.push(Fill { to: place.bytes(), from: Source::Memory(job.source.bytes()?) });
     }
     let infinite = host::fill(&fills, jobs[0].direction.cast)?;
-    Ok(Copies { tensors: make_tensors(jobs, &places)?, in_range: !infinite })
+    Ok((make_tensors(jobs, &places)?, !infinite))
 }
 
 /// The jobs' tensors on their card, yet to be written, and the same as vectors.

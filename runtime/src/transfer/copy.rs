@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::batch::{self, Copies, Job};
+use super::batch::{self, Job};
 use super::leaf::{Item, LeafError};
 use super::plan::CopyPlan;
 use super::request::Destination;
@@ -126,7 +126,7 @@ fn copy_items(items: &[Item<'_>], plan: CopyPlan) -> Result<Results, LeafError> 
     {
         jobs.push(Job::new(meta, items[index].destination, trainable).map_err(blame(index))?);
     }
-    let Copies { tensors, in_range } = batch::run(&jobs)?;
+    let (tensors, in_range) = batch::run(&jobs)?;
     let mut copies = tensors.into_iter();
 
     let mut results: Results = items.iter().map(|_| None).collect();

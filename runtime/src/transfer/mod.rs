@@ -35,6 +35,6 @@ pub(crate) use overwrite::{
     Overwrite, assign, assign_together, contradictions, overwrite, same_bits, without_repeats,
 };
 pub(crate) use packing::allocate;
-pub(crate) use request::{Copying, Request, Route};
-pub(crate) use values::{Transfer, transfer};
+pub(crate) use request::{Copying, Request, Route, Transfer};
+pub(crate) use values::{host_values, transfer};
 pub(crate) use views::view_like;

@@ -6,7 +6,7 @@ use tch::Kind;
 use super::host::{self, Cast, Fill, Source};
 use super::overlap::{self, View, overlapping_pairs};
 use super::ring::Ring;
-use super::{batch, staged, strided};
+use super::{Copying, batch, host_values, staged, strided};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::sys::block::Block;
@@ -108,10 +108,7 @@ pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
 /// [`assign`] for tensors that may overlap. If two would get different values for one element, it
 /// writes nothing, and the error has their paths. Each write is a path, a tensor and its values.
 pub(crate) fn assign_together(writes: &[(&str, tch::Tensor, tch::Tensor)]) -> Result<()> {
-    let on_host = |(.., values): &(_, _, tch::Tensor)| {
-        values.f_detach()?.f_to(tch::Device::Cpu)?.f_contiguous()
-    };
-    let values = writes.iter().map(on_host).collect::<Result<Vec<_>, _>>()?;
+    let values = host_values(writes.iter().map(|(.., values)| values), Copying::IfNeeded)?;
     let mut overwrites = Vec::new();
     for ((_, tensor, _), values) in writes.iter().zip(&values) {
         overwrites.push(Overwrite {

@@ -85,19 +85,22 @@ pub(super) struct Destination {
     pub detached: bool,
 }
 
-/// The destinations that the rebuilds of one transfer have recorded.
+/// Several values whose tensors are copied together.
+///
+/// A value from [`rebuild`](Self::rebuild) has its new type but still its source's tensors. It must
+/// not reach the user before [`finish`](Self::finish) has replaced those.
 #[derive(Default)]
-pub(super) struct Decisions {
+pub(crate) struct Transfer {
     /// One for each tensor, in walking order.
-    pub destinations: RefCell<Vec<Destination>>,
+    pub(super) destinations: RefCell<Vec<Destination>>,
     /// An optimizer is copied too, so the new parameters' gradients are not meant for the originals.
-    pub has_optimizer: Cell<bool>,
+    pub(super) has_optimizer: Cell<bool>,
 }
 
 /// Applies a request to one value.
 pub(super) struct RequestPolicy<'a> {
     request: Request<'a>,
-    decisions: &'a Decisions,
+    transfer: &'a Transfer,
     /// Whether any leaf has followed the route; `None` until a leaf is met.
     moved: Cell<Option<bool>>,
     /// Whether any float has taken the dtype; `None` until a float is met.
@@ -129,7 +132,7 @@ impl Policy for RequestPolicy<'_> {
             keep = in_place && kind.is_none() && !always;
         }
         let destination = Destination { role: new.role, device, kind, keep, background, detached };
-        self.decisions.destinations.borrow_mut().push(destination);
+        self.transfer.destinations.borrow_mut().push(destination);
         Ok(device)
     }
 
@@ -140,7 +143,7 @@ impl Policy for RequestPolicy<'_> {
         at: &Path<'_>,
         cx: Context<'_>,
     ) -> Result<AnyDevice> {
-        self.decisions.has_optimizer.update(|known| known || cx.in_optimizer);
+        self.transfer.has_optimizer.update(|known| known || cx.in_optimizer);
         self.place(
             now,
             self.routed(now, types.is_none(), at, cx),
@@ -181,8 +184,8 @@ impl Policy for RequestPolicy<'_> {
 }
 
 impl<'a> RequestPolicy<'a> {
-    pub fn new(request: Request<'a>, decisions: &'a Decisions) -> Self {
-        Self { request, decisions, moved: Cell::new(None), cast: Cell::new(None) }
+    pub fn new(request: Request<'a>, transfer: &'a Transfer) -> Self {
+        Self { request, transfer, moved: Cell::new(None), cast: Cell::new(None) }
     }
 
     fn applies(&self, at: &Path<'_>) -> bool {

@@ -4,7 +4,8 @@ use smallvec::SmallVec;
 
 use super::copy::copy_leaves;
 use super::leaf::LeafError;
-use super::request::{Decisions, Request, RequestPolicy, Route};
+use super::request::{Copying, Request, RequestPolicy, Route, Transfer};
+use crate::device::Cpu;
 use crate::error::{Error, Result};
 use crate::sys::{backend, inspect::inspect};
 use crate::tree::{BatchPolicy, Context, Moves, Path, Rebuild, Tree, each_tensor, each_tensor_mut};
@@ -17,12 +18,15 @@ pub(crate) fn transfer<A, B: Rebuild<A>>(source: &A, request: Request<'_>) -> Re
     Ok(value)
 }
 
-/// Several values whose tensors are copied together.
-///
-/// A value from [`rebuild`](Self::rebuild) has its new type but still its source's tensors. It must
-/// not reach the user before [`finish`](Self::finish) has replaced those.
-#[derive(Default)]
-pub(crate) struct Transfer(Decisions);
+/// The values of `tensors` on the host, in row-major order, as one batch.
+pub(crate) fn host_values<'a>(
+    tensors: impl IntoIterator<Item = &'a tch::Tensor>,
+    copying: Copying,
+) -> Result<Vec<tch::Tensor>> {
+    let tensors = tensors.into_iter().map(tch::Tensor::f_detach).collect::<Result<Vec<_>, _>>()?;
+    let copies: Vec<tch::Tensor> = transfer(&tensors, Request::to(Cpu, copying))?;
+    Ok(copies.iter().map(tch::Tensor::f_contiguous).collect::<Result<_, _>>()?)
+}
 
 impl Transfer {
     pub fn rebuild<A, B: Rebuild<A>>(&self, source: &A, request: Request<'_>) -> Result<B> {
@@ -40,7 +44,7 @@ impl Transfer {
         if let Route::To(device) | Route::Replace { to: device, .. } = request.route {
             backend::require(device)?;
         }
-        let policy = RequestPolicy::new(request, &self.0);
+        let policy = RequestPolicy::new(request, self);
         let value = B::rebuild(source, at, Context::new(&policy, batch).within(B::CHANGE))?;
         policy.refuse_no_effect().map_err(|error| error.at(at))?;
         Ok(value)
@@ -52,7 +56,7 @@ impl Transfer {
         values: impl IntoIterator<Item = &'v mut dyn Tree<Moves>>,
     ) -> Result<()> {
         let mut values: SmallVec<[_; 2]> = values.into_iter().collect();
-        let destinations = self.0.destinations.into_inner();
+        let destinations = self.destinations.into_inner();
         let mut leaves = SmallVec::<[_; 4]>::with_capacity(destinations.len());
         let mut ranges = SmallVec::<[_; 2]>::new();
         for value in &mut values {
@@ -65,7 +69,7 @@ impl Transfer {
         }
         assert_eq!(leaves.len(), destinations.len(), "a walk and a rebuild met different leaves");
         let outcome = copy_leaves(&mut leaves, &destinations, &ranges);
-        for leaf in leaves.iter().filter(|_| self.0.has_optimizer.get() && outcome.is_ok()) {
+        for leaf in leaves.iter().filter(|_| self.has_optimizer.get() && outcome.is_ok()) {
             inspect(leaf)?.note().inspect(|note| note.set_independent());
         }
         drop(leaves);

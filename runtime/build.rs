@@ -10,6 +10,10 @@ use std::{env, fs};
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=bridge");
     println!("cargo:rustc-check-cfg=cfg(libtorch_cuda)");
+    println!("cargo:rustc-check-cfg=cfg(optimized)");
+    if env::var("OPT_LEVEL").is_ok_and(|level| level == "2" || level == "3") {
+        println!("cargo:rustc-cfg=optimized");
+    }
     // torch-sys names no folder in a documentation build.
     let Some(lib) = env::var_os("DEP_TCH_LIBTORCH_LIB").map(PathBuf::from) else {
         return Ok(());

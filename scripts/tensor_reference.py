@@ -197,6 +197,70 @@ def operations() -> Iterator[Case]:
         yield name, result.clone
 
 
+def written(write: Callable[[Tensor], object]) -> Tensor:
+    x = sample([2, 3, 4])
+    write(x)
+    return x
+
+
+def arrangements() -> Iterator[Case]:
+    x, row, two = sample([2, 3, 4]), sample([4], salt=2), sample([2, 2, 4], salt=3)
+    results = {
+        "sort values": x.sort(dim=1, stable=True).values,
+        "sort indices": x.sort(dim=1, stable=True).indices,
+        "sort descending": x.floor().abs().sort(descending=True, stable=True).indices,
+        "flip": x.flip(1),
+        "roll": x.roll(-1, -1),
+        "repeat_interleave": x.repeat_interleave(2, 1),
+        "pad": F.pad(x, [0, 0, 1, 2], value=9.0),
+        "normalize": F.normalize(x, dim=1),
+        "one_hot": F.one_hot(torch.tensor([[2, 0, 1]] * 2), 4),
+        "outer": sample([3], "i64").outer(row),
+        "copy_": written(lambda x: x[:, 1].copy_(row)),
+        "fill_": written(lambda x: x[..., 1:3].fill_(7)),
+        "masked_fill_": written(lambda x: x.masked_fill_(sample([3, 1], "bool"), -1.5)),
+        "lerp_": written(lambda x: x.lerp_(row, 0.25)),
+        "slice_assign_": written(lambda x: x[:, 1:3].copy_(two)),
+        "index_put_": written(lambda x: x.index_copy_(1, torch.tensor([2, 0]), two)),
+    }
+    for name, result in results.items():
+        yield name, result.clone
+
+
+def options() -> Iterator[Case]:
+    q, k, v = sample([2, 4, 3, 4]), sample([2, 2, 5, 4], salt=1), sample([2, 2, 5, 2], salt=2)
+    attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    is_text = torch.tensor([[True] * 5, [False] * 3 + [True] * 2])[:, None, None]
+    seen = is_text & torch.ones(3, 5, dtype=torch.bool).tril(2)
+    logits, ids = sample([2, 3, 4]).mT, torch.tensor([[2, -100, 1], [3, 0, 1]])
+    x, row, variance = sample([2, 4, 4]), sample([4], salt=2), torch.ones(4)
+    kernel, bias = sample([6, 2, 2], salt=1), sample([6], salt=2)
+    results = {
+        "attend grouped": attend(q, k, v, scale=0.3),
+        "attend padded": attend(q, k, v, seen),
+        "attend biased": attend(q, k, v, sample([4, 3, 5], salt=3).where(seen, -math.inf)),
+        "attend one query": attend(q[:, :, 2:], k, v, is_text),
+        "attend square": attend(q, k[:, :, :3], k[:, :, :3], is_causal=True),
+        "cross_entropy weighted": F.cross_entropy(logits, ids, row.abs(), label_smoothing=0.1),
+        "cross_entropy each": F.cross_entropy(logits, ids, reduction="none"),
+        "cross_entropy sum": F.cross_entropy(
+            logits, ids.abs().clamp(max=3), ignore_index=1, reduction="sum"
+        ),
+        "RmsNorm": F.rms_norm(x, [4], row),
+        "GroupNorm": F.group_norm(x, 2, row),
+        "RmsNorm mixed": F.rms_norm(x, [4], row).bfloat16(),
+        "GroupNorm mixed": F.group_norm(x, 2, row).half(),
+        "LayerNorm mixed": F.layer_norm(x, [4], row).bfloat16(),
+        "BatchNorm2d mixed": F.batch_norm(
+            x.bfloat16()[..., None], torch.zeros(4), variance, training=True
+        ),
+        "BatchNorm2d mixed variance": variance,
+        "Conv1d": F.conv1d(x, kernel, bias, stride=2, padding=1, dilation=2, groups=2),
+    }
+    for name, result in results.items():
+        yield name, result.clone
+
+
 def gradients() -> Iterator[Case]:
     x, ids = sample([2, 3, 4]) / 4, torch.tensor([[2, 0, 1]] * 2)
     weight, bias = sample([4, 4], salt=1).requires_grad_(), sample([4], "f64", 2).requires_grad_()
@@ -228,7 +292,8 @@ def line(name: str, compute: Callable[[], Tensor]) -> str:
 
 
 def main() -> None:
-    groups = [dtype_pairs, numbers, functions, shapes, operations, gradients, seeded]
+    groups = [dtype_pairs, numbers, functions, shapes, operations]
+    groups += [arrangements, options, gradients, seeded]
     lines = dict.fromkeys(line(*case) for group in groups for case in group())
     header = f"# Written by scripts/tensor_reference.py with PyTorch {torch.__version__}.\n"
     OUTPUT.write_text(header + "".join(lines))

@@ -45,6 +45,7 @@ const ROLES: [(Role, &[&str]); 5] = [
             "StaticShape",
             "ArrayShape",
             "EndsWith<>",
+            "LastAxis<>",
             "AxisAt<>",
             "InsertAt<>",
             "Has<>",

@@ -91,11 +91,14 @@ pub fn manual_page(name: TokenStream) -> TokenStream {
     page.map_or_else(syn::Error::into_compile_error, |page| quote!(#page)).into()
 }
 
-/// Makes a struct a named axis, for use in `shape![..]`.
+/// Makes a struct or an enum a named axis, for use in `shape![..]`.
 ///
-/// A unit struct, such as `struct Seq;`, has a length that is known only at run time. Any other
-/// struct is as long as its fields: a number counts 1, an array its length, and a nested axis its
-/// own.
+/// | Item | Length |
+/// |---|---|
+/// | `struct Seq;` | known only at run time |
+/// | `struct Height<const N: usize>;` | `N` |
+/// | an enum without fields | its variants, each of which is an index |
+/// | a struct with fields | theirs: a number counts 1, an array its length, and a nested axis its own |
 #[proc_macro_derive(Axis, attributes(typetorch))]
 pub fn derive_axis(input: TokenStream) -> TokenStream {
     axis::derive(&syn::parse_macro_input!(input)).into()

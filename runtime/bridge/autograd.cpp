@@ -2,6 +2,7 @@
 #include "bridge.h"
 #include "note.h"
 
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/function.h>
 
 using torch::autograd::AutogradMeta, torch::autograd::Node;
@@ -56,3 +57,7 @@ extern "C" char *tt_attach_note(const at::Tensor *tensor, const void *value, Not
 extern "C" char *tt_bump_version(const at::Tensor *tensor) {
   return guarded([&] { tensor->unsafeGetTensorImpl()->bump_version(); });
 }
+
+extern "C" c10::InferenceMode *tt_enter_inference_mode() noexcept { return new c10::InferenceMode(); }
+
+extern "C" void tt_leave_inference_mode(c10::InferenceMode *mode) noexcept { delete mode; }

@@ -29,6 +29,7 @@ struct RawMeta {
   bool computed;
   bool has_gradient;
   bool cut_off;
+  bool inference;
 };
 static_assert(sizeof(RawMeta) == 112 && offsetof(RawMeta, note) == 24 && offsetof(RawMeta, sizes) == 40 &&
               offsetof(RawMeta, rank) == 56 && offsetof(RawMeta, storage_bytes) == 80 && offsetof(RawMeta, version) == 88 &&
@@ -54,6 +55,7 @@ extern "C" char *tt_inspect(const at::Tensor *tensor, RawMeta *out) {
     c10::TensorImpl *impl = tensor->unsafeGetTensorImpl();
     out->id = impl;
     out->handles = tensor->use_count();
+    out->inference = impl->is_inference();
     out->version = impl->version_counter().enabled() ? impl->version_counter().current_version() : 0;
     out->sizes = impl->sizes().data();
     out->rank = impl->dim();

@@ -61,10 +61,12 @@ pub use parameters::Parameters;
 pub use prefetch::Batches;
 pub use select::*;
 pub use serve::Shared;
-pub use shape::{AnyShape, At, Axis, Batch, Const, Dim, Dyn, EndsWith, Last, One, Shape, axis};
-pub use shape::{S1, S2, S3, S4, S5, S6, StaticDim, StaticShape};
+pub use shape::{
+    AnyShape, At, Axis, Batch, Const, Dim, Dyn, EndsWith, Last, LastAxis, One, Shape, axis,
+};
+pub use shape::{S1, S2, S3, S4, S5, S6, S7, S8, StaticDim, StaticShape};
 pub use tch;
-pub use tensor::{Generator, Parameter, Tensor, manual_seed, no_grad};
+pub use tensor::{Generator, Parameter, Tensor, inference_mode, manual_seed, no_grad};
 pub use tree::{Leaf, LeafRequest, Mode};
 
 pub mod manual;

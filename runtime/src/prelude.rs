@@ -6,9 +6,11 @@ pub use crate::{Batches, Footprint, Shared, select_device, with_device};
 
 // Dtypes, shapes and tensors.
 pub use crate::{AnyDType, DType, Elem, Float, Numeric, bf16, f16, with_dtype};
-pub use crate::{AnyShape, EndsWith, S1, S2, S3, S4, S5, S6, Shape, shape, with_shape};
-pub use crate::{At, Axis, Batch, Const, Dim, Dyn, Last, One, at, axis, to, total};
-pub use crate::{Parameter, Tensor, manual_seed, no_grad};
+pub use crate::{
+    AnyShape, EndsWith, LastAxis, S1, S2, S3, S4, S5, S6, S7, S8, Shape, shape, with_shape,
+};
+pub use crate::{At, Axis, Batch, Const, Dim, Dyn, Last, One, at, axis, field, to, total};
+pub use crate::{Parameter, Tensor, inference_mode, manual_seed, no_grad};
 
 // Training.
 pub use crate::optim::Optimizer;

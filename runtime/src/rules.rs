@@ -15,17 +15,22 @@ pub use crate::shape::length::{Index, Length};
 pub use crate::shape::locate::{AxisAt, Has, InsertAt};
 pub use crate::shape::matmul::{Matmul, Transpose};
 pub use crate::shape::same::{Relabel, SameShape};
-pub use crate::shape::width::{Single, Width};
+pub use crate::shape::width::{Field, Record, Single, Variants, Width};
 pub use crate::tensor::data::{ArrayShape, FromElements, Nested};
 pub use crate::tensor::operand::Operand;
+pub use crate::tensor::{Each, Reduction};
 
 /// What the expansions of the shape and dispatch macros use.
 #[doc(hidden)]
 pub mod __private {
+    pub use std::vec::Vec;
+
+    pub use crate::select::dispatch::{opaque, unlisted_device};
     pub use crate::shape::check::{InRange, Joined};
     pub use crate::shape::check::{
         index as check_index, reshape as check_reshape, total as check_total,
     };
-    pub use crate::shape::target::{Checked, Target};
+    pub use crate::shape::target::{Checked, Concrete, Target, given};
+    pub use crate::tensor::data::{Ragged, put_field, take_field};
     pub use crate::tensor::dispatch::{has_shape, unlisted_dtype, unlisted_shape};
 }

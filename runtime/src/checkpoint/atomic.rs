@@ -30,8 +30,9 @@ pub(super) fn replace(
     let directory = File::open(folder)
         .map_err(|error| Error::io(error).within(format_args!("folder {}", folder.display())))?;
     let name = target.file_name().unwrap_or_default().to_string_lossy();
-    let prefix = format!(".{}.", &name[..name.floor_char_boundary(200)]);
-    remove_abandoned(folder, &prefix);
+    let name = &name[..name.floor_char_boundary(200)];
+    let prefix = format!(".{name}.");
+    remove_abandoned(folder, name);
 
     let temporary = create(folder, &prefix, old.as_ref()).map_err(Error::io)?;
     write_through(temporary.as_file(), write)?;
@@ -91,12 +92,17 @@ fn create(folder: &Path, prefix: &str, old: Option<&Metadata>) -> io::Result<Nam
     Ok(temporary)
 }
 
+/// The name of the file that the temporary file `name` is to become, if it is one.
+pub(super) fn target_of(name: &str) -> Option<&str> {
+    let (target, random) = name.strip_prefix('.')?.strip_suffix(SUFFIX)?.rsplit_once('.')?;
+    (random.len() == RANDOM).then_some(target)
+}
+
 /// Removes what killed saves to the same path left. A live save locks its file before it writes.
-fn remove_abandoned(folder: &Path, prefix: &str) {
+fn remove_abandoned(folder: &Path, target: &str) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name();
-        let random = name.to_str().and_then(|name| name.strip_prefix(prefix)?.strip_suffix(SUFFIX));
-        if random.is_some_and(|random| random.len() == RANDOM)
+        if name.to_str().and_then(target_of) == Some(target)
             && entry.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
             && File::open(entry.path()).is_ok_and(|file| file.try_lock_shared().is_ok())
         {

@@ -1,11 +1,51 @@
 //! Which of a file's dtypes load into which of a model's, and whether the values survive that.
 
+use std::fmt;
+
 use safetensors::tensor::Dtype;
 use tch::Kind;
 
-use super::header::kind_of;
 use crate::dtype;
 use crate::error::Result;
+
+/// The dtype of a file's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum FileDType {
+    Tch(Kind),
+    /// One that tch has no name for.
+    Other(Dtype),
+}
+
+impl FileDType {
+    pub fn kind(self) -> Option<Kind> {
+        if let Self::Tch(kind) = self { Some(kind) } else { None }
+    }
+
+    /// A dtype of tch's in which the elements' bytes can be read: for an unsigned one, the signed one.
+    pub fn carrier(self) -> Option<Kind> {
+        match self {
+            Self::Tch(kind) => Some(kind),
+            Self::Other(Dtype::U16) => Some(Kind::Int16),
+            Self::Other(Dtype::U32) => Some(Kind::Int),
+            Self::Other(Dtype::U64) => Some(Kind::Int64),
+            Self::Other(_) => None,
+        }
+    }
+
+    /// The dtype for the elements where no type asks for one.
+    pub fn natural(self) -> Option<Kind> {
+        self.kind().or(self.carrier().map(|_| Kind::Int64))
+    }
+}
+
+impl fmt::Display for FileDType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Tch(kind) => f.write_str(&dtype::name(kind)),
+            Self::Other(dtype) => fmt::Display::fmt(&dtype, f),
+        }
+    }
+}
 
 /// How a file's elements become a model's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,41 +58,16 @@ pub(super) enum Conversion {
 
 impl Conversion {
     /// `None` if a file's `from` does not load into `to`. `scalar` says that the tensor has no axes.
-    pub fn between(from: Dtype, to: Kind, scalar: bool) -> Option<Self> {
-        let kind = kind_of(from);
+    pub fn between(from: FileDType, to: Kind, scalar: bool) -> Option<Self> {
+        let kind = from.kind();
         let float = kind.is_some_and(|kind| dtype::is_float(kind) || dtype::is_float8(kind));
         if kind == Some(to) || float && dtype::is_float(to) {
             return kind.map(Self::Cast);
         }
         // A script that casts a whole state dict makes a float of a counter too.
-        let integer = unsigned_as_signed(from).or(kind).and_then(bounds).is_some();
+        let integer = from.carrier().and_then(bounds).is_some();
         (bounds(to).is_some() && (integer || float && scalar)).then_some(Self::Integer)
     }
-}
-
-/// For an unsigned dtype that tch lacks, the signed one of its width.
-fn unsigned_as_signed(dtype: Dtype) -> Option<Kind> {
-    match dtype {
-        Dtype::U16 => Some(Kind::Int16),
-        Dtype::U32 => Some(Kind::Int),
-        Dtype::U64 => Some(Kind::Int64),
-        _ => None,
-    }
-}
-
-/// A dtype of tch's in which the bytes of a file's elements can be read.
-pub(super) fn carrier(dtype: Dtype) -> Option<Kind> {
-    kind_of(dtype).or(unsigned_as_signed(dtype))
-}
-
-/// The dtype for a file's elements where no type asks for one.
-pub(super) fn natural(dtype: Dtype) -> Option<Kind> {
-    kind_of(dtype).or(unsigned_as_signed(dtype).map(|_| Kind::Int64))
-}
-
-/// A file's dtype, for messages.
-pub(super) fn name(dtype: Dtype) -> String {
-    kind_of(dtype).map_or_else(|| dtype.to_string(), dtype::name)
 }
 
 /// The least and the greatest value of an integer dtype.
@@ -67,11 +82,11 @@ fn bounds(kind: Kind) -> Option<(i64, i64)> {
     })
 }
 
-/// Converts a vector of a file's `from` elements, read as their [`carrier`], to the integer dtype
+/// Converts a vector of a file's `from` elements, read as their [carrier](FileDType::carrier), to the integer dtype
 /// `to`. The inner error is a value that `to` does not hold.
 pub(super) fn to_integers(
     elements: &tch::Tensor,
-    from: Dtype,
+    from: FileDType,
     to: Kind,
 ) -> Result<Result<tch::Tensor, String>> {
     let wide = if elements.f_is_floating_point()? {
@@ -81,7 +96,7 @@ pub(super) fn to_integers(
             return Ok(Err(format!("{value:?}")));
         }
         tch::Tensor::f_from_slice(&values)?.f_to_kind(Kind::Int64)?
-    } else if matches!(from, Dtype::U16 | Dtype::U32) {
+    } else if let FileDType::Other(from @ (Dtype::U16 | Dtype::U32)) = from {
         let mask = tch::Tensor::f_from_slice(&[(1_i64 << from.bitsize()) - 1])?;
         elements.f_to_kind(Kind::Int64)?.f_bitwise_and_tensor(&mask)?
     } else {
@@ -90,7 +105,9 @@ pub(super) fn to_integers(
     let (least, greatest) = bounds(to).unwrap_or_default();
     for end in <[_; 2]>::from(wide.f_aminmax(None, false)?) {
         match end.f_int64_value(&[])? {
-            end @ ..0 if from == Dtype::U64 => return Ok(Err(end.cast_unsigned().to_string())),
+            end @ ..0 if from == FileDType::Other(Dtype::U64) => {
+                return Ok(Err(end.cast_unsigned().to_string()));
+            }
             end if end < least || end > greatest => return Ok(Err(end.to_string())),
             _ => {}
         }

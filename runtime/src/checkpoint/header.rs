@@ -4,16 +4,19 @@
 //! written here, since that crate's own drops a repeated key, names no key in an error, and writes
 //! the metadata in an order that differs from run to run.
 
-use std::{collections::BTreeMap, fmt, fs::File, os::unix::fs::FileExt};
+use std::{collections::BTreeMap, fmt, io::Read};
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use tch::Kind;
 
+use super::convert::FileDType;
 use super::refused;
+use super::stored::{Listing, StoredTensor};
 use crate::error::printable;
 use crate::error::{Error, Result};
+use crate::transfer::Medium;
 
 /// The format's own limit on a header, in bytes. An index has the same.
 pub(super) const MAX_LEN: u64 = 100_000_000;
@@ -44,8 +47,15 @@ const DTYPES: [(Dtype, Kind); 15] = [
     (Dtype::F8_E4M3FNUZ, Kind::Float8e4m3fnuz),
 ];
 
-pub(super) fn kind_of(dtype: Dtype) -> Option<Kind> {
-    DTYPES.iter().find(|pair| pair.0 == dtype).map(|pair| pair.1)
+fn file_dtype(dtype: Dtype) -> FileDType {
+    let known = DTYPES.iter().find(|pair| pair.0 == dtype);
+    known.map_or(FileDType::Other(dtype), |pair| FileDType::Tch(pair.1))
+}
+
+/// Whether a file that begins with `start` may be safetensors. Any other format's first bytes make a
+/// length that is far too large.
+pub(super) fn may_start(start: &[u8]) -> bool {
+    start.first_chunk().is_none_or(|word| u64::from_le_bytes(*word) <= MAX_LEN)
 }
 
 pub(super) fn dtype_of(kind: Kind) -> Option<Dtype> {
@@ -60,14 +70,11 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// Reads and checks the header of a file of `len` bytes. Returns also where the data starts.
-    pub fn read(file: &File, len: u64) -> Result<(Self, u64)> {
-        let mut start = [0; 64];
-        let start = &mut start[..len.min(64) as usize];
-        file.read_exact_at(start, 0).map_err(Error::io)?;
+    /// Reads and checks the header of a file of `len` bytes that begins with `start`.
+    pub fn read(file: &Medium<'_>, start: &[u8], len: u64) -> Result<Listing> {
         let header_len = declared_len(start, len).map_err(refused)?;
         let mut json = vec![0; header_len as usize];
-        file.read_exact_at(&mut json, WORD as u64).map_err(Error::io)?;
+        file.reader(WORD as u64, len).read_exact(&mut json).map_err(Error::io)?;
         let damaged = |error: &dyn fmt::Display| {
             refused(format!("its header is damaged: {}", printable(&error.to_string())))
         };
@@ -76,7 +83,15 @@ impl Header {
         header.tensors.sort_by_key(|(_, info)| info.data_offsets);
         let data_start = WORD as u64 + header_len;
         header.check(len - data_start).map_err(refused)?;
-        Ok((header, data_start))
+        let stored = |(key, TensorInfo { dtype, shape, data_offsets: (first, end) })| {
+            let (dtype, offset) = (file_dtype(dtype), data_start + first as u64);
+            StoredTensor { key, dtype, shape, shard: 0, offset, bytes: end - first, view: None }
+        };
+        // `format` names no tie, even if some tensor's key is `pt`.
+        let mut aliases = header.metadata.clone();
+        aliases.retain(|key, value| (key.as_str(), value.as_str()) != FORMAT);
+        let tensors = header.tensors.into_iter().map(stored).collect();
+        Ok(Listing { tensors, metadata: header.metadata, aliases, ..Listing::default() })
     }
 
     /// Checks that the tensors cover exactly `data_len` bytes, each once.
@@ -136,15 +151,8 @@ fn declared_len(start: &[u8], file_len: u64) -> Result<u64, String> {
             )),
         };
     }
-    // Any other format's first bytes make a length that is far too large.
     Err(match start.trim_ascii_start() {
         text if is_lfs_pointer(text) => LFS_POINTER.into(),
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            "it is a pickle or a zip archive, not safetensors: convert a file of `torch.save` with \
-             `safetensors.torch.save_file(torch.load(old), new)`, and save a `VarStore` under a \
-             name that ends in `.safetensors`"
-                .into()
-        }
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file, not safetensors".into(),
         [b'<', b'!' | b'?' | b'h' | b'H', ..] => {
             "it is a web page, not safetensors: download the file itself".into()

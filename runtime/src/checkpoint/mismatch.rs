@@ -50,7 +50,7 @@ impl Mismatch {
         self.missing.is_empty() && self.extra.is_empty() && self.unfit.is_empty()
     }
 
-    pub fn into_error(self, rows: &[TensorEntry]) -> Error {
+    pub fn into_error(self, rows: &[TensorEntry], passed_over: &BTreeMap<String, String>) -> Error {
         let transient = rows.iter().filter(|row| row.transient);
         let transient: FxHashSet<_> = transient.map(|row| &row.path).collect();
         let missing = self.missing.iter().cloned();
@@ -60,10 +60,13 @@ impl Mismatch {
             false => format!("{key} (read as {path})"),
         });
         let unfit = self.unfit.iter().map(|(path, fault)| format!("{path}: {fault}"));
-        let sections: [(_, Vec<_>); 3] = [
+        let others = passed_over.iter().filter(|_| !self.missing.is_empty());
+        let others = others.map(|(key, name)| format!("{key}: {name}"));
+        let sections: [(_, Vec<_>); 4] = [
             ("missing from the file", missing.collect()),
             ("not in the model", extra.collect()),
             ("mismatched", unfit.collect()),
+            ("passed over, as neither dense tensors nor plain data", others.collect()),
         ];
         let mut message = String::from("it does not fit the model");
         for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {

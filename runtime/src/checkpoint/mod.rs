@@ -1,13 +1,14 @@
-//! Checkpoints: safetensors files with PyTorch's key names.
+//! Checkpoints: safetensors files with PyTorch's key names, and the files of `torch.save`.
 
-// A load finds the files (`files`), reads their headers (`header`), translates the keys
-// (`keys`), pairs them with the model's tensors (`plan`, `convert`, `mismatch`), and only
-// then writes the model (`read`). A save (`write`) goes through a temporary file (`atomic`).
+// A load finds the files (`folder`, `files`), lists their tensors (`header`, `torch`), translates the
+// keys (`keys`), pairs them with the model's tensors (`plan`, `convert`, `mismatch`), and only then
+// writes the model (`read`). A save (`saving`, `write`) goes through temporary files (`atomic`, `sharded`).
 
 mod atomic;
 mod contents;
 mod convert;
 mod files;
+mod folder;
 mod header;
 mod keys;
 mod mismatch;
@@ -16,8 +17,12 @@ mod output;
 mod plan;
 mod read;
 mod room;
+mod saving;
 mod shard;
+mod sharded;
 mod single;
+mod stored;
+mod torch;
 mod write;
 
 use std::path::Path;
@@ -25,6 +30,8 @@ use std::path::Path;
 pub use options::Checkpoint;
 pub use plan::LeftOut;
 use rustc_hash::FxHashMap;
+pub use saving::SaveOptions;
+pub use stored::StoredTensor;
 use tch::Kind;
 pub(crate) use write::save;
 

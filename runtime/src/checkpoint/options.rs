@@ -1,5 +1,7 @@
 //! `Checkpoint`: an open checkpoint, and how to load it.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +11,7 @@ use super::contents::OpenFiles;
 use super::files::Files;
 use super::keys::KeyRule;
 use super::plan::{LeftOut, LoadOptions, plan};
+use super::stored::StoredTensor;
 use super::{cannot, read, single};
 use crate::deferred::{self, Deferred};
 use crate::device::Device;
@@ -21,7 +24,7 @@ use crate::tree::pattern::{Pattern, trim};
 use crate::tree::{self, LazyState, NodeMut, Tree, each_node_mut};
 use crate::tree::{TensorEntry, table};
 
-/// An open safetensors checkpoint, for a load with options.
+/// An open checkpoint, of safetensors or of `torch.save`, for a load with options.
 ///
 /// A load checks everything before it writes, so one that is refused leaves the model unchanged.
 /// Prefixes and renames apply in the order of their calls.
@@ -49,23 +52,39 @@ use crate::tree::{TensorEntry, table};
 #[must_use = "nothing is loaded until `load` or `build` is called"]
 pub struct Checkpoint<'a> {
     path: PathBuf,
-    files: Files,
+    files: Files<'a>,
     options: LoadOptions,
     progress: Option<Box<dyn FnMut(u64, u64) + 'a>>,
 }
 
 impl<'a> Checkpoint<'a> {
-    /// Opens a safetensors file, a `.json` index of shards or a folder with either, and checks
-    /// the headers.
+    /// Opens a file, a `.json` index of shards or a folder with either, and checks the headers.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let files = Files::open(path).map_err(|error| cannot("load", path, error))?;
         Ok(Self { path: path.into(), files, options: LoadOptions::default(), progress: None })
     }
 
+    /// Opens the contents of one file, which it owns or borrows.
+    pub fn from_bytes(bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
+        let path = PathBuf::from("the checkpoint in memory");
+        let files = Files::in_memory(bytes.into()).map_err(|error| cannot("load", &path, error))?;
+        Ok(Self { path, files, options: LoadOptions::default(), progress: None })
+    }
+
+    /// Each tensor's key, shape and dtype, as the file has them.
+    pub fn tensors(&self) -> &[StoredTensor] {
+        &self.files.listing.tensors
+    }
+
+    /// The metadata of safetensors. For `torch.save`, the numbers and strings in its dictionaries, as text.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.files.listing.metadata
+    }
+
     /// Each tensor's key and shape, as the file has them.
     pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.files.tensors.iter().map(|stored| (&*stored.key, &*stored.info.shape))
+        self.files.listing.tensors.iter().map(|stored| (&*stored.key, &*stored.shape))
     }
 
     /// Reads one tensor onto `device`, by its key as the file has it. The file gives its run-time

@@ -2,11 +2,12 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::convert::{self, Conversion};
-use super::files::{Files, Stored};
+use super::convert::Conversion;
+use super::files::Files;
 use super::keys::{KeyMapper, KeyRule};
 use super::mismatch::Mismatch;
 use super::read::{self, Read};
+use super::stored::StoredTensor;
 use super::{ModelTensor, targets};
 use crate::dtype;
 use crate::error::Result;
@@ -39,7 +40,7 @@ pub(super) struct LoadPlan<'a> {
 
 /// `applied[i]` is true if the i-th `keep` pattern has already matched an optimizer's state.
 pub(super) fn plan<'a>(
-    files: &'a Files,
+    files: &'a Files<'a>,
     rows: &'a [TensorEntry],
     options: &LoadOptions,
     applied: &[bool],
@@ -87,7 +88,7 @@ pub(super) fn plan<'a>(
 
     let allowed = options.partial && mismatch.unfit.is_empty() && !reads.is_empty();
     if !(allowed || mismatch.is_empty()) {
-        return Err(mismatch.into_error(rows));
+        return Err(mismatch.into_error(rows, &files.listing.passed_over));
     }
     // A strict load that fits has shown that a rule without effect was not needed.
     if options.partial {
@@ -118,13 +119,13 @@ fn kept(targets: &[ModelTensor<'_>], patterns: &[Pattern], applied: &[bool]) -> 
 
 /// The file's entry for each model tensor. Records the keys that match none, or the same one.
 fn contents<'a>(
-    files: &'a Files,
+    files: &'a Files<'a>,
     by_path: &FxHashMap<&str, usize>,
     mapper: &mut KeyMapper<'_>,
     mismatch: &mut Mismatch,
-) -> Vec<Option<&'a Stored>> {
-    let mut contents = vec![None::<&Stored>; by_path.len()];
-    for stored in &files.tensors {
+) -> Vec<Option<&'a StoredTensor>> {
+    let mut contents = vec![None::<&StoredTensor>; by_path.len()];
+    for stored in &files.listing.tensors {
         let Some(path) = mapper.path(&stored.key) else { continue };
         match by_path.get(&*path).map(|&target| contents[target].replace(stored)) {
             None => mismatch.extra.push((stored.key.clone(), path.into())),
@@ -137,9 +138,13 @@ fn contents<'a>(
     }
     // A tie's other names are in the metadata, each with the key that the data is under.
     let mut aliases = FxHashMap::<&str, Vec<&str>>::default();
-    files.metadata.iter().for_each(|(alias, key)| aliases.entry(key).or_default().push(alias));
+    files
+        .listing
+        .aliases
+        .iter()
+        .for_each(|(alias, key)| aliases.entry(key).or_default().push(alias));
     let mut aliased = FxHashSet::default();
-    for stored in &files.tensors {
+    for stored in &files.listing.tensors {
         for alias in aliases.get(stored.key.as_str()).into_iter().flatten() {
             let target = mapper.path(alias).and_then(|path| by_path.get(&*path));
             if let Some(content @ None) = target.map(|&target| &mut contents[target]) {
@@ -156,12 +161,12 @@ fn contents<'a>(
 /// The read of `stored` into `target`, or why there can be none.
 pub(super) fn fit<'a>(
     target: &ModelTensor<'a>,
-    stored: &'a Stored,
-    files: &Files,
+    stored: &'a StoredTensor,
+    files: &Files<'_>,
 ) -> Result<Result<Read<'a>, String>> {
     let (meta, to) = (&target.meta, target.kind);
-    let (sizes, shape) = (meta.sizes(), &stored.info.shape);
-    let conversion = Conversion::between(stored.info.dtype, to, sizes.is_empty());
+    let (sizes, shape) = (meta.sizes(), &stored.shape);
+    let conversion = Conversion::between(stored.dtype, to, sizes.is_empty());
     let mut faults = Vec::new();
     // Early versions of PyTorch stored a scalar as a vector, and it still loads those.
     let old_scalar = sizes.is_empty() && shape == &[1];
@@ -172,7 +177,7 @@ pub(super) fn fit<'a>(
         faults.push(format!("shape {sizes:?} in the model, {shape:?} in the file{note}"));
     }
     if conversion.is_none() {
-        let found = convert::name(stored.info.dtype);
+        let found = stored.dtype;
         faults.push(format!("dtype {} in the model, {found} in the file", dtype::name(to)));
     }
     let Some(conversion) = conversion.filter(|_| faults.is_empty()) else {

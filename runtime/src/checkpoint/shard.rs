@@ -8,15 +8,15 @@ use std::time::SystemTime;
 
 use super::refused;
 use crate::error::{Error, ErrorKind, Result};
+use crate::transfer::Medium;
 
-pub(super) struct Shard {
+pub(super) struct Shard<'a> {
     /// `None` if it is opened anew for each use.
-    file: Option<Arc<File>>,
+    medium: Option<Arc<Medium<'a>>>,
     /// The file as it was last opened, which those who use it at one time share.
-    reopened: Mutex<Weak<File>>,
-    path: PathBuf,
-    stamp: Stamp,
-    pub data_start: u64,
+    reopened: Mutex<Weak<Medium<'static>>>,
+    /// `None` for bytes in memory.
+    origin: Option<(PathBuf, Stamp)>,
 }
 
 /// Which file it is, and what shows a write to it.
@@ -33,51 +33,51 @@ impl From<Metadata> for Stamp {
     }
 }
 
-impl Shard {
-    /// The shard at `path`, which `metadata` describes. It keeps `file` open, if that is given.
-    pub fn new(
-        path: &Path,
-        metadata: Metadata,
-        data_start: u64,
-        file: Option<File>,
-    ) -> Result<Self> {
-        let path = std::path::absolute(path).map_err(Error::io)?;
-        Ok(Self {
-            file: file.map(Arc::new),
-            reopened: Mutex::default(),
-            path,
-            stamp: metadata.into(),
-            data_start,
-        })
+impl<'a> Shard<'a> {
+    /// The shard at a path, which the metadata describes. It keeps `medium` open, if that is given.
+    pub fn new(origin: Option<(&Path, Metadata)>, medium: Option<Medium<'a>>) -> Result<Self> {
+        let origin = origin.map(|(path, file)| Ok((std::path::absolute(path)?, file.into())));
+        let origin = origin.transpose().map_err(Error::io)?;
+        Ok(Self { medium: medium.map(Arc::new), reopened: Mutex::default(), origin })
     }
 
     pub fn stays_open(&self) -> bool {
-        self.file.is_some()
+        self.medium.is_some()
     }
 
-    pub fn file(&self) -> Result<Arc<File>> {
+    pub fn open(&self) -> Result<Arc<Medium<'a>>> {
+        if let Some(medium) = &self.medium {
+            return Ok(Arc::clone(medium));
+        }
         let mut reopened = self.reopened.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(file) = self.file.clone().or_else(|| reopened.upgrade()) {
+        if let Some(file) = reopened.upgrade() {
             return Ok(file);
         }
-        let (file, metadata) = open_file(&self.path)?;
-        self.compare(metadata)?;
-        let file = Arc::new(file);
+        let (path, stamp) = self.origin.as_ref().expect("only a file is closed");
+        let (file, metadata) = open_file(path)?;
+        stamp.compare(metadata)?;
+        let file = Arc::new(Medium::File(file));
         *reopened = Arc::downgrade(&file);
         Ok(file)
     }
 
     /// Checks that the file has not been written in place since its header was read.
     pub fn check_unchanged(&self) -> Result<()> {
-        let now = self.file.as_ref().map_or_else(|| fs::metadata(&self.path), |f| f.metadata());
-        self.compare(now.map_err(Error::io)?)
+        let Some((path, stamp)) = &self.origin else { return Ok(()) };
+        let now = match self.medium.as_deref() {
+            Some(Medium::File(file)) => file.metadata(),
+            _ => fs::metadata(path),
+        };
+        stamp.compare(now.map_err(Error::io)?)
     }
+}
 
+impl Stamp {
     fn compare(&self, now: Metadata) -> Result<()> {
-        let verb = match Stamp::from(now) {
-            now if now == self.stamp => return Ok(()),
-            now if now.identity != self.stamp.identity => "was replaced",
-            now if now.len < self.stamp.len => "shrank",
+        let verb = match Self::from(now) {
+            now if now == *self => return Ok(()),
+            now if now.identity != self.identity => "was replaced",
+            now if now.len < self.len => "shrank",
             _ => "was written to",
         };
         Err(Error::new(ErrorKind::Io, format!("the file {verb} while it was open")))

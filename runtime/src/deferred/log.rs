@@ -6,13 +6,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tch::{Kind, TchError};
 
 use super::arena::Arena;
+use super::skip::skip;
 use crate::device::AnyDevice;
 use crate::dtype::Number;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::inspect::{Id, inspect};
 use crate::sys::{generator, storages::storages};
 
-const HOST: AnyDevice = AnyDevice::Cpu(0);
+pub(super) const HOST: AnyDevice = AnyDevice::Cpu(0);
 
 /// What a random tensor is drawn from.
 #[derive(Clone, Copy)]
@@ -43,13 +44,16 @@ type Operator = fn(&tch::Tensor, Number) -> Result<tch::Tensor>;
 /// Where a tensor's values come from.
 enum Recipe {
     Draw(Distribution),
-    Compute(Operator, tch::Tensor, Number),
+    /// The last is the position of the operand's step.
+    Compute(Operator, tch::Tensor, Number, usize),
 }
 
 /// The log's tensors are vectors on the storages of the real ones, and unknown to autograd.
 struct Step {
     result: tch::Tensor,
     recipe: Recipe,
+    /// If not, a draw only advances the generator.
+    is_needed: bool,
 }
 
 /// A storage that is yet to be filled.
@@ -99,7 +103,8 @@ impl Log {
         if !whole || tensor.requires_grad() {
             return None;
         }
-        self.add(Recipe::Compute(operator, operand, number), depth + 1, meta.sizes(), kind).ok()
+        self.add(Recipe::Compute(operator, operand, number, step), depth + 1, meta.sizes(), kind)
+            .ok()
     }
 
     fn add(
@@ -116,16 +121,29 @@ impl Log {
         let meta = inspect(&tensor)?;
         let result = meta.flat()?;
         self.unfilled.insert(meta.storage, Unfilled { step: self.steps.len(), depth });
-        self.steps.push(Step { result, recipe });
+        self.steps.push(Step { result, recipe, is_needed: true });
         Ok(tensor)
     }
 
-    /// Whether anything outside the log holds an unfilled storage that is not among `spared`.
-    pub fn is_needed_beyond(&self, spared: &FxHashSet<Id>) -> bool {
-        let only_here = |step: usize| {
-            storages(&self.steps[step].result).is_ok_and(|mut all| all.all(|one| one.users == 1))
-        };
-        self.unfilled.iter().any(|(id, unfilled)| !spared.contains(id) && !only_here(unfilled.step))
+    /// Fills the storages that something outside the log holds, but for the `spared` ones. If there are
+    /// none, the generator stays where it is. Else it ends where all the steps would leave it.
+    pub fn run_needed(&mut self, spared: &FxHashSet<Id>) {
+        let mut needed = vec![false; self.steps.len()];
+        for (id, &Unfilled { step, .. }) in &self.unfilled {
+            let only_here =
+                storages(&self.steps[step].result).map(|mut all| all.all(|one| one.users == 1));
+            needed[step] = !spared.contains(id) && !only_here.unwrap_or(false);
+        }
+        if !needed.contains(&true) {
+            return;
+        }
+        for (position, step) in self.steps.iter_mut().enumerate().rev() {
+            step.is_needed = needed[position];
+            if let (&Recipe::Compute(.., operand), true) = (&step.recipe, step.is_needed) {
+                needed[operand] = true;
+            }
+        }
+        self.run();
     }
 
     pub fn run_if_any_of(&mut self, storages: &[Id]) {
@@ -163,8 +181,10 @@ impl Log {
 impl Step {
     fn run(mut self) -> Result<()> {
         match self.recipe {
+            Recipe::Draw(distribution) if !self.is_needed => skip(distribution, &self.result)?,
+            Recipe::Compute(..) if !self.is_needed => {}
             Recipe::Draw(distribution) => drop(distribution.fill(&mut self.result)?),
-            Recipe::Compute(operator, operand, number) => {
+            Recipe::Compute(operator, operand, number, _) => {
                 self.result.f_copy_(&operator(&operand, number)?)?;
             }
         }

@@ -10,6 +10,7 @@
 
 mod arena;
 mod log;
+mod skip;
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -185,13 +186,11 @@ impl Deferred {
         written
     }
 
-    /// Takes the log, having carried it out if a tensor other than the `spared` ones needs it.
+    /// Takes the log, having filled the tensors that are in use, but for the `spared` ones.
     fn withdraw(&self, spared: &FxHashSet<Id>) -> Log {
         let _suspended = suspend();
         let mut log = lock(&self.0);
-        if log.is_needed_beyond(spared) {
-            log.run();
-        }
+        log.run_needed(spared);
         std::mem::take(&mut log)
     }
 }

@@ -7,7 +7,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// A kind of device. [`status`](Self::status) says whether this process can use it.
 ///
-/// It parses from its [`name`](Self::name) in any letter case, and from `hip` and `xpu`.
+/// It parses from its [`name`](Self::name) in any letter case, from `hip` and `xpu`, and from
+/// MLDataDevices' `AMDGPU` and `Metal`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Backend {
@@ -75,7 +76,9 @@ impl FromStr for Backend {
 
     fn from_str(text: &str) -> Result<Self> {
         let names = Self::ALL.map(|backend| (backend.name(), backend));
-        let mut names = names.into_iter().chain([("hip", Self::Rocm), ("xpu", Self::Xpu)]);
+        let others =
+            [("hip", Self::Rocm), ("amdgpu", Self::Rocm), ("metal", Self::Mps), ("xpu", Self::Xpu)];
+        let mut names = names.into_iter().chain(others);
         match names.find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
             Some((_, backend)) => Ok(backend),
             None => Err(Error::new(

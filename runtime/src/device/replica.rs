@@ -17,6 +17,8 @@ impl Sealed for Replica<'_> {}
 #[diagnostic::do_not_recommend]
 impl Device for Replica<'_> {
     const PLACEMENT: Placement = Placement::Scoped;
+    type DoesNotSupport<T: crate::DType> = ();
+    type HasNoMatmulFor<T: crate::DType> = ();
 
     fn to_any(self) -> AnyDevice {
         self.0

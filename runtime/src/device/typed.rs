@@ -3,6 +3,7 @@
 use std::{fmt, hash::Hash};
 
 use super::AnyDevice;
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::sealed::Sealed;
 
@@ -33,6 +34,15 @@ pub trait Device:
     /// What the type says about the device.
     #[doc(hidden)]
     const PLACEMENT: Placement;
+
+    /// A type unless the device has no tensors of `T`. Working it out then never ends, which the compiler
+    /// reports where both are written out. Generic code never works it out, and so still compiles.
+    #[doc(hidden)]
+    type DoesNotSupport<T: DType>;
+
+    /// The same for a matrix product of `T`.
+    #[doc(hidden)]
+    type HasNoMatmulFor<T: DType>;
 
     /// This device as a run-time value.
     fn to_any(self) -> AnyDevice;
@@ -79,13 +89,15 @@ pub struct Cuda<const N: usize>;
 pub struct Mps;
 
 macro_rules! static_devices {
-    ($([$($generics:tt)*] $device:ty => $value:expr;)*) => {$(
+    ($([$($generics:tt)*] $device:ty => $value:expr, $tensors:ty, $products:ty;)*) => {$(
         impl<$($generics)*> Sealed for $device {}
         impl<$($generics)*> StaticDevice for $device {}
 
         #[diagnostic::do_not_recommend]
         impl<$($generics)*> Device for $device {
             const PLACEMENT: Placement = Placement::Fixed($value);
+            type DoesNotSupport<T: DType> = $tensors;
+            type HasNoMatmulFor<T: DType> = $products;
 
             fn to_any(self) -> AnyDevice {
                 $value
@@ -93,12 +105,6 @@ macro_rules! static_devices {
 
             fn assume(_: AnyDevice, _: crate::sealed::Token) -> Self {
                 Self
-            }
-        }
-
-        impl<$($generics)*> From<$device> for AnyDevice {
-            fn from(device: $device) -> Self {
-                device.to_any()
             }
         }
 
@@ -134,9 +140,15 @@ macro_rules! static_devices {
 }
 
 static_devices! {
-    [const N: usize] CpuN<N> => AnyDevice::Cpu(N);
-    [const N: usize] Cuda<N> => AnyDevice::Cuda(N);
-    [] Mps => AnyDevice::Mps;
+    [const N: usize] CpuN<N> => AnyDevice::Cpu(N), (), ();
+    [const N: usize] Cuda<N> => AnyDevice::Cuda(N), (), T::IfInteger<Self>;
+    [] Mps => AnyDevice::Mps, T::IfF64<Self>, ();
+}
+
+impl<D: StaticDevice> From<D> for AnyDevice {
+    fn from(device: D) -> Self {
+        device.to_any()
+    }
 }
 
 impl Sealed for AnyDevice {}
@@ -144,6 +156,8 @@ impl Sealed for AnyDevice {}
 #[diagnostic::do_not_recommend]
 impl Device for AnyDevice {
     const PLACEMENT: Placement = Placement::Dynamic;
+    type DoesNotSupport<T: DType> = ();
+    type HasNoMatmulFor<T: DType> = ();
 
     fn to_any(self) -> AnyDevice {
         self

@@ -7,6 +7,7 @@ pub use half::{bf16, f16};
 pub use number::Number;
 use tch::Kind;
 
+use crate::device::Device;
 use crate::sealed::Sealed;
 
 /// The element type of a tensor: a Rust number, `bool`, or [`AnyDType`].
@@ -32,6 +33,14 @@ pub trait DType:
     /// What a model's cast to `T` makes of this dtype: `T` for a float, else itself.
     #[doc(hidden)]
     type Cast<T: Float>: DType;
+
+    /// For `f64`, `D::DoesNotSupport<Self>`, which closes that type's circle.
+    #[doc(hidden)]
+    type IfF64<D: Device>;
+
+    /// For an integer, `D::HasNoMatmulFor<Self>`, likewise.
+    #[doc(hidden)]
+    type IfInteger<D: Device>;
 }
 
 /// A dtype that is a Rust type.
@@ -70,7 +79,7 @@ pub trait Float: Numeric<Real = Self, Sum = Self> {}
 pub struct AnyDType;
 
 macro_rules! dtypes {
-    ($($dtype:ty: $kind:expr, $real:ty, $number:ty, $sum:ty, $cast:ty, [$($class:ident)*];)*) => {$(
+    ($($dtype:ty: $kind:expr, $real:ty, $number:ty, $sum:ty, $cast:ty, [$($class:ident)*] $f64:ty, $integer:ty;)*) => {$(
         impl Sealed for $dtype {}
         $(impl $class for $dtype {})*
         impl DType for $dtype {
@@ -79,23 +88,25 @@ macro_rules! dtypes {
             type Number = $number;
             type Sum = $sum;
             type Cast<T: Float> = $cast;
+            type IfF64<D: Device> = $f64;
+            type IfInteger<D: Device> = $integer;
         }
     )*};
 }
 
 dtypes! {
     //        KIND                  Real  Number Sum   Cast
-    bool:     Some(Kind::Bool),     f32,  i64,   i64,  Self, [Elem];
-    u8:       Some(Kind::Uint8),    f32,  Self,  i64,  Self, [Elem Numeric];
-    i8:       Some(Kind::Int8),     f32,  Self,  i64,  Self, [Elem Numeric];
-    i16:      Some(Kind::Int16),    f32,  Self,  i64,  Self, [Elem Numeric];
-    i32:      Some(Kind::Int),      f32,  Self,  i64,  Self, [Elem Numeric];
-    i64:      Some(Kind::Int64),    f32,  Self,  i64,  Self, [Elem Numeric];
-    f16:      Some(Kind::Half),     Self, Self,  Self, T,    [Elem Numeric Float];
-    bf16:     Some(Kind::BFloat16), Self, Self,  Self, T,    [Elem Numeric Float];
-    f32:      Some(Kind::Float),    Self, Self,  Self, T,    [Elem Numeric Float];
-    f64:      Some(Kind::Double),   Self, Self,  Self, T,    [Elem Numeric Float];
-    AnyDType: None,                 Self, Self,  Self, Self, [Numeric Float];
+    bool:     Some(Kind::Bool),     f32,  i64,   i64,  Self, [Elem] (), ();
+    u8:       Some(Kind::Uint8),    f32,  Self,  i64,  Self, [Elem Numeric] (), D::HasNoMatmulFor<Self>;
+    i8:       Some(Kind::Int8),     f32,  Self,  i64,  Self, [Elem Numeric] (), D::HasNoMatmulFor<Self>;
+    i16:      Some(Kind::Int16),    f32,  Self,  i64,  Self, [Elem Numeric] (), D::HasNoMatmulFor<Self>;
+    i32:      Some(Kind::Int),      f32,  Self,  i64,  Self, [Elem Numeric] (), D::HasNoMatmulFor<Self>;
+    i64:      Some(Kind::Int64),    f32,  Self,  i64,  Self, [Elem Numeric] (), D::HasNoMatmulFor<Self>;
+    f16:      Some(Kind::Half),     Self, Self,  Self, T,    [Elem Numeric Float] (), ();
+    bf16:     Some(Kind::BFloat16), Self, Self,  Self, T,    [Elem Numeric Float] (), ();
+    f32:      Some(Kind::Float),    Self, Self,  Self, T,    [Elem Numeric Float] (), ();
+    f64:      Some(Kind::Double),   Self, Self,  Self, T,    [Elem Numeric Float] D::DoesNotSupport<Self>, ();
+    AnyDType: None,                 Self, Self,  Self, Self, [Numeric Float] (), ();
 }
 
 /// The kind of a new tensor of dtype `T`.

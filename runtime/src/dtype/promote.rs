@@ -1,6 +1,6 @@
 //! The dtype of an operation on two tensors.
 
-use super::{AnyDType, DType, bf16, f16};
+use super::{AnyDType, DType, Float, bf16, f16};
 use crate::shape::Shape;
 
 /// libtorch's promotion of a tensor of dtype `Self` and shape `L` with one of `U` and `R`.
@@ -9,7 +9,7 @@ use crate::shape::Shape;
 /// axes outranks one without, and otherwise the result is the narrowest dtype that holds both.
 #[diagnostic::on_unimplemented(
     message = "cannot combine dtype `{Self}` with dtype `{U}`",
-    label = "a generic dtype combines only with itself",
+    label = "a generic float combines only with itself, integers and `bool`",
     note = "convert one side with `.cast::<T>()`"
 )]
 pub trait Promote<U: DType, L: Shape, R: Shape>: DType {
@@ -41,8 +41,23 @@ macro_rules! outranks {
 }
 
 outranks!([u8, i8, i16, i32, i64] > [bool]);
-outranks!([f16, bf16, f32, f64] > [bool, u8, i8, i16, i32, i64]);
-outranks!([AnyDType] > [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]);
+outranks!([AnyDType] > [f16, bf16, f32, f64]);
+
+/// Any float, also a generic one, wins against each of these.
+macro_rules! below_floats {
+    ($($low:ty)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<T: Float, L: Shape, R: Shape> Promote<$low, L, R> for T {
+            type Out = T;
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<T: Float, L: Shape, R: Shape> Promote<T, L, R> for $low {
+            type Out = T;
+        }
+    )*};
+}
+below_floats!(bool u8 i8 i16 i32 i64);
 
 /// Pairs of one class, with the dtype that holds both.
 macro_rules! peers {

@@ -105,6 +105,15 @@ fn copies<M: ToDevice, D: Device>(
     Ok(copies)
 }
 
+#[diagnostic::do_not_recommend]
+impl Devices for () {
+    type Copies<M: ToDevice> = ();
+
+    fn copies<M: ToDevice>(self, _: &M) -> Result<()> {
+        Ok(())
+    }
+}
+
 macro_rules! tuple {
     ($(($index:tt $value:ident $device:ident))*) => {
         #[diagnostic::do_not_recommend]

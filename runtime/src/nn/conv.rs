@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::init::{by_fan_in, length};
-use crate::{AnyDevice, Const, Device, Dim, Dyn, Float, Parameter, StaticDim, Tensor};
+use crate::{AnyDevice, Const, Device, Dim, Dyn, Float, Parameter, Shape, StaticDim, Tensor};
 use crate::{Parameters, Replicate, ToDevice};
 
 /// A convolution of images from `I` channels to `O`.
@@ -86,6 +86,30 @@ impl Conv2dConfig {
     }
 }
 
+/// The weight and the bias of a convolution over `N` axes.
+#[track_caller]
+#[allow(clippy::type_complexity)]
+pub(super) fn parameters<I: Dim, O: Dim, S: Shape, T: Float, D: Device, const N: usize>(
+    [inputs, outputs, groups]: [usize; 3],
+    geometry @ [kernel, stride, dilation]: [[usize; N]; 3],
+    bias: bool,
+    device: D,
+) -> (Parameter<S, T, D>, Option<Parameter<(O,), T, D>>) {
+    let typed = I::SPEC.size.unwrap_or(inputs);
+    assert!(inputs == typed, "expected {typed} input channels, found {inputs}");
+    assert!(
+        !geometry.as_flattened().contains(&0),
+        "expected a positive kernel size, stride and dilation, found {kernel:?}, {stride:?} and {dilation:?}"
+    );
+    assert!(
+        groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups),
+        "{groups} groups do not divide both {inputs} input and {outputs} output channels"
+    );
+    let sizes = [&[outputs, inputs / groups], &kernel[..]].concat();
+    let fan_in = sizes[1..].iter().copied().fold(1, usize::saturating_mul);
+    (by_fan_in(&sizes, fan_in, device), bias.then(|| by_fan_in(&[outputs], fan_in, device)))
+}
+
 impl<I: StaticDim, O: StaticDim, D: Device, T: Float> Conv2dOf<I, O, D, T> {
     /// A layer with this geometry.
     ///
@@ -101,21 +125,13 @@ impl<I: Dim, O: Dim, D: Device, T: Float> Conv2dOf<I, O, D, T> {
     /// As [`new`](Self::new), given the numbers of channels.
     #[track_caller]
     pub fn new_sized(inputs: usize, outputs: usize, config: Conv2dConfig, device: D) -> Self {
-        let Conv2dConfig { kernel, stride, dilation, groups, .. } = config;
-        let typed = I::SPEC.size.unwrap_or(inputs);
-        assert!(inputs == typed, "expected {typed} input channels, found {inputs}");
-        assert!(
-            ![kernel, stride, dilation].as_flattened().contains(&0),
-            "expected a positive kernel size, stride and dilation, found {config:?}"
+        let Conv2dConfig { kernel, stride, dilation, groups, bias, .. } = config;
+        let (weight, bias) = parameters::<I, _, _, _, _, 2>(
+            [inputs, outputs, groups],
+            [kernel, stride, dilation],
+            bias,
+            device,
         );
-        assert!(
-            groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups),
-            "{groups} groups do not divide both {inputs} input and {outputs} output channels"
-        );
-        let sizes = [outputs, inputs / groups, kernel[0], kernel[1]];
-        let fan_in = sizes[1..].iter().copied().fold(1, usize::saturating_mul);
-        let weight = by_fan_in(&sizes, fan_in, device);
-        let bias = config.bias.then(|| by_fan_in(&[outputs], fan_in, device));
         Self { weight, bias, config, inputs: PhantomData }
     }
 

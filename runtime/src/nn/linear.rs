@@ -1,7 +1,7 @@
 //! The fully connected layer.
 
 use super::init::{by_fan_in, length};
-use crate::{AnyDevice, Const, Device, Dim, EndsWith, Float, Parameter, StaticDim, Tensor};
+use crate::{AnyDevice, Const, Device, Dim, Float, LastAxis, Parameter, StaticDim, Tensor};
 use crate::{Parameters, Replicate, ToDevice};
 
 /// A fully connected layer from `I` features to `O`.
@@ -56,7 +56,7 @@ impl<I: Dim, O: Dim, D: Device, T: Float> LinearOf<I, O, D, T> {
 
     /// Maps the last axis of `x`.
     #[track_caller]
-    pub fn forward<S: EndsWith<I>>(&self, x: &Tensor<S, T, D>) -> Tensor<S::WithLast<O>, T, D> {
+    pub fn forward<S: LastAxis<I>>(&self, x: &Tensor<S, T, D>) -> Tensor<S::WithLast<O>, T, D> {
         x.linear(&self.weight, self.bias.as_deref())
     }
 }

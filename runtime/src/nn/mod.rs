@@ -29,7 +29,9 @@
 //! Like the tensor's own, the constructors and forward passes panic on what types cannot rule out:
 //! an absent device, or dynamic sizes, dtypes or devices that disagree.
 
+mod batch_norm;
 mod conv;
+mod conv1d;
 mod dropout;
 mod embedding;
 mod init;
@@ -37,9 +39,13 @@ mod linear;
 mod norm;
 mod pool;
 
+pub use batch_norm::{BatchNorm2d, BatchNorm2dOf};
 pub use conv::{Conv2d, Conv2dConfig, Conv2dOf};
+pub use conv1d::{Conv1d, Conv1dConfig, Conv1dOf};
 pub use dropout::Dropout;
-pub use embedding::{Embedding, EmbeddingOf};
+pub use embedding::{Embedding, EmbeddingOf, PaddedEmbedding, PaddedEmbeddingOf};
 pub use linear::{Linear, LinearOf};
-pub use norm::{BatchNorm2d, BatchNorm2dOf, LayerNorm, LayerNormOf};
+pub use norm::{GroupNorm, GroupNormOf, LayerNorm, LayerNormOf, RmsNorm, RmsNormOf};
 pub use pool::{AdaptiveAvgPool2d, MaxPool2d};
+
+pub use crate::tensor::{Attention, CrossEntropy};

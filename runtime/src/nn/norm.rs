@@ -1,10 +1,11 @@
-//! Normalisation layers.
+//! Norms that treat each row of a batch by itself.
 
 use super::init::length;
-use crate::{AnyDevice, Const, Device, Dim, EndsWith, Float, Mode, Parameter, StaticDim, Tensor};
+use crate::shape::{locate::AxisAt, same::SameDim};
+use crate::{AnyDevice, Const, Device, Dim, Float, LastAxis, Parameter, StaticDim, Tensor};
 use crate::{Parameters, Replicate, ToDevice};
 
-/// PyTorch's default for layer and batch normalisation.
+/// PyTorch's default for all but RMS normalisation.
 const EPS: f64 = 1e-5;
 
 /// Normalises a last axis of length `W` to mean 0 and variance 1, then scales and shifts it.
@@ -49,77 +50,130 @@ impl<W: Dim, D: Device, T: Float> LayerNormOf<W, D, T> {
 
     /// Normalises the last axis of `x`.
     #[track_caller]
-    pub fn forward<S: EndsWith<W>>(&self, x: &Tensor<S, T, D>) -> Tensor<S, T, D> {
+    pub fn forward<S: LastAxis<W>>(&self, x: &Tensor<S, T, D>) -> Tensor<S, T, D> {
         x.layer_norm(&self.weight, &self.bias, self.eps)
     }
 }
 
-/// Normalises each of `C` channels over a batch of images, then scales and shifts it.
-pub type BatchNorm2d<const C: usize, D = AnyDevice, T = f32> = BatchNorm2dOf<Const<C>, D, T>;
+impl<W: Dim, D: Device> LayerNormOf<W, D, f32> {
+    /// As [`forward`](Self::forward), for inputs of any float dtype to a layer that stays in `f32`.
+    #[track_caller]
+    pub fn forward_mixed<S: LastAxis<W>, U: Float>(&self, x: &Tensor<S, U, D>) -> Tensor<S, U, D> {
+        x.layer_norm_by([&self.weight.handle, &self.bias.handle], self.eps)
+    }
+}
 
-/// A [`BatchNorm2d`] whose channels are the axis `C`.
+/// Divides a last axis of length `W` by its root mean square, then scales it.
+#[doc(alias("RMSNorm"))]
+pub type RmsNorm<const W: usize, D = AnyDevice, T = f32> = RmsNormOf<Const<W>, D, T>;
+
+/// An [`RmsNorm`] over the axis `W`.
 ///
 /// ```
-/// use typetorch::{nn::BatchNorm2d, prelude::*};
+/// use typetorch::{nn::RmsNorm, prelude::*};
 ///
-/// let norm = BatchNorm2d::<3, Cpu>::new(Cpu);
-/// let _ = norm.forward(&Tensor::<S4<8, 3, 4, 4>, f32, _>::randn(Cpu));
-/// assert_eq!(norm.num_batches_tracked.item(), 1);
+/// let norm = RmsNorm::<2, Cpu> { eps: 1e-5, ..RmsNorm::new(Cpu) };
+/// let half: Tensor<S1<2>, bf16, Cpu> = norm.forward_mixed(&Tensor::full(3.0, Cpu));
+/// assert_eq!(half.cast::<f32>().to_array(), [1.0; 2]);
 /// ```
 #[derive(Debug, ToDevice, Replicate, Parameters)]
-pub struct BatchNorm2dOf<C: Dim, D: Device = AnyDevice, T: Float = f32> {
+pub struct RmsNormOf<W: Dim, D: Device = AnyDevice, T: Float = f32> {
+    /// The scale, which starts as ones.
+    pub weight: Parameter<(W,), T, D>,
+    /// Added to the mean square. It starts as the epsilon of `f32`, or of `f64` for such weights.
+    pub eps: f64,
+}
+
+impl<W: StaticDim, D: Device, T: Float> RmsNormOf<W, D, T> {
+    /// A layer that only normalises until it is trained.
+    #[track_caller]
+    pub fn new(device: D) -> Self {
+        Self::new_sized(length::<W>(), device)
+    }
+}
+
+impl<W: Dim, D: Device, T: Float> RmsNormOf<W, D, T> {
+    /// As [`new`](Self::new), given the length of the axis.
+    #[track_caller]
+    pub fn new_sized(width: usize, device: D) -> Self {
+        let eps =
+            if T::KIND == Some(tch::Kind::Double) { f64::EPSILON } else { f32::EPSILON.into() };
+        Self { weight: Parameter::new(Tensor::ones_sized([width], device)), eps }
+    }
+
+    /// Normalises the last axis of `x`.
+    #[track_caller]
+    pub fn forward<S: LastAxis<W>>(&self, x: &Tensor<S, T, D>) -> Tensor<S, T, D> {
+        x.rms_norm(&self.weight, self.eps)
+    }
+}
+
+impl<W: Dim, D: Device> RmsNormOf<W, D, f32> {
+    /// As [`forward`](Self::forward), for inputs of any float dtype to a layer that stays in `f32`.
+    #[track_caller]
+    pub fn forward_mixed<S: LastAxis<W>, U: Float>(&self, x: &Tensor<S, U, D>) -> Tensor<S, U, D> {
+        x.rms_norm_by(&self.weight.handle, self.eps)
+    }
+}
+
+/// Normalises groups of `C` channels to mean 0 and variance 1, then scales and shifts each channel.
+pub type GroupNorm<const C: usize, D = AnyDevice, T = f32> = GroupNormOf<Const<C>, D, T>;
+
+/// A [`GroupNorm`] whose channels are the axis `C`.
+///
+/// ```
+/// use typetorch::{nn::GroupNorm, prelude::*};
+///
+/// let norm = GroupNorm::<6, Cpu>::new(3, Cpu);
+/// assert_eq!(norm.forward(&Tensor::<S4<2, 6, 4, 4>, f32, _>::randn(Cpu)).shape(), [2, 6, 4, 4]);
+/// ```
+#[derive(Debug, ToDevice, Replicate, Parameters)]
+pub struct GroupNormOf<C: Dim, D: Device = AnyDevice, T: Float = f32> {
     /// The scale, which starts as ones.
     pub weight: Parameter<(C,), T, D>,
     /// The shift, which starts as zeros.
     pub bias: Parameter<(C,), T, D>,
-    /// The moving average of the batches' means.
-    pub running_mean: Tensor<(C,), T, D>,
-    /// The moving average of the batches' unbiased variances.
-    pub running_var: Tensor<(C,), T, D>,
-    /// How many batches the averages have seen.
-    pub num_batches_tracked: Tensor<(), i64, D>,
+    /// Into how many runs the channels are cut.
+    pub groups: usize,
     /// Added to the variance. It starts as `1e-5`.
     pub eps: f64,
-    /// The share of a new batch in the averages. It starts as `0.1`.
-    pub momentum: f64,
-    /// Follows the model's `train()` and `eval()`.
-    pub mode: Mode,
 }
 
-impl<C: StaticDim, D: Device, T: Float> BatchNorm2dOf<C, D, T> {
-    /// A layer in training mode that has seen no batch.
+impl<C: StaticDim, D: Device, T: Float> GroupNormOf<C, D, T> {
+    /// A layer that only normalises until it is trained.
+    ///
+    /// # Panics
+    /// If `groups` does not divide the channels.
     #[track_caller]
-    pub fn new(device: D) -> Self {
-        Self::new_sized(length::<C>(), device)
+    pub fn new(groups: usize, device: D) -> Self {
+        Self::new_sized(groups, length::<C>(), device)
     }
 }
 
-impl<C: Dim, D: Device, T: Float> BatchNorm2dOf<C, D, T> {
+impl<C: Dim, D: Device, T: Float> GroupNormOf<C, D, T> {
     /// As [`new`](Self::new), given the number of channels.
     #[track_caller]
-    pub fn new_sized(channels: usize, device: D) -> Self {
+    pub fn new_sized(groups: usize, channels: usize, device: D) -> Self {
+        let divides = groups > 0 && channels.is_multiple_of(groups);
+        assert!(divides, "{groups} groups do not divide {channels} channels");
         let LayerNormOf { weight, bias, eps } = LayerNormOf::new_sized(channels, device);
-        Self {
-            weight,
-            bias,
-            running_mean: Tensor::zeros_sized([channels], device),
-            running_var: Tensor::ones_sized([channels], device),
-            num_batches_tracked: Tensor::zeros(device),
-            eps,
-            momentum: 0.1,
-            mode: Mode::Train,
-        }
+        Self { weight, bias, groups, eps }
     }
 
-    /// In training, uses the batch's own statistics and adds them to the running ones in place.
-    /// In evaluation, uses the running ones.
+    /// Normalises `x`, whose second axis is the channels.
     #[track_caller]
-    pub fn forward<B: Dim, H: Dim, W: Dim>(
+    pub fn forward<S: AxisAt<1, Dim: SameDim<C>>>(&self, x: &Tensor<S, T, D>) -> Tensor<S, T, D> {
+        x.group_norm(self.groups, [&self.weight.handle, &self.bias.handle], self.eps)
+    }
+}
+
+impl<C: Dim, D: Device> GroupNormOf<C, D, f32> {
+    /// As [`forward`](Self::forward), for inputs of any float dtype to a layer that stays in `f32`.
+    #[track_caller]
+    pub fn forward_mixed<S: AxisAt<1, Dim: SameDim<C>>, U: Float>(
         &self,
-        x: &Tensor<(B, C, H, W), T, D>,
-    ) -> Tensor<(B, C, H, W), T, D> {
-        let update = self.mode.is_training().then_some((self.momentum, &self.num_batches_tracked));
-        let running = [&self.running_mean, &self.running_var];
-        x.batch_norm([&self.weight, &self.bias], running, update, self.eps)
+        x: &Tensor<S, U, D>,
+    ) -> Tensor<S, U, D> {
+        x.group_norm(self.groups, [&self.weight.handle, &self.bias.handle], self.eps)
     }
 }

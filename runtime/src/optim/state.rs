@@ -259,6 +259,7 @@ impl Tree<Names> for OptimizerState {
     walks! {
         |self, at, visit|
         {
+            let at = &at.exact();
             Tree::<Names>::walk(&self.lr, &at.key("lr"), visit)?;
             if self.undo.as_ref().is_none_or(|undo| undo.file_has_settings) {
                 let settings = tch::Tensor::f_from_slice(self.settings.json.as_bytes())?;

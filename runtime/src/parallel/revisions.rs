@@ -28,7 +28,7 @@ impl Revisions {
             let meta = inspect(&entry.tensor)?;
             let writes = meta.version.wrapping_sub(self.versions[position]);
             let awaiting = &mut self.awaiting_step[position];
-            self.numbers[position] += u64::from(writes.max(u32::from(*awaiting)));
+            self.numbers[position] += u64::from(writes.max(u32::from(*awaiting || meta.inference)));
             *awaiting &= writes == 0 && meta.has_gradient;
             self.versions[position] = meta.version;
         }

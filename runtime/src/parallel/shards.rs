@@ -109,7 +109,7 @@ macro_rules! rules {
             type Out = ();
         }
 
-        shapes!([$($generics)*] $rule: A0 A1 A2 A3 A4 A5);
+        shapes!([$($generics)*] $rule: A0 A1 A2 A3 A4 A5 A6 A7);
     )*};
 }
 

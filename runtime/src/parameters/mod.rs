@@ -15,7 +15,7 @@ pub use summary::Summary;
 
 pub use crate::moves::AnyLeaf;
 
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::{self, Checkpoint, SaveOptions};
 use crate::error::Result;
 use crate::sys::{autograd, inspect::inspect};
 use crate::tensor::{Parameter, Tensor};
@@ -290,11 +290,19 @@ pub trait Parameters: Tree {
     where
         Self: Sized,
     {
-        checkpoint::save(&table(self)?, path.as_ref())
+        self.save_with(path, &SaveOptions::new())
     }
 
-    /// Reads the parameters and buffers from a safetensors file, an index of shards or a folder
-    /// with either. Keys and shapes must match exactly; [`Checkpoint`] has the options.
+    /// As [`save`](Self::save), with [options](SaveOptions). That holds for shards in a folder too.
+    fn save_with(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()>
+    where
+        Self: Sized,
+    {
+        checkpoint::save(table(self)?, path.as_ref(), options)
+    }
+
+    /// Reads the parameters and buffers from a file of safetensors or of `torch.save`, an index of
+    /// shards or a folder with either. Keys and shapes must match exactly; [`Checkpoint`] has the options.
     #[doc(alias("load_state_dict"))]
     fn load(&mut self, path: impl AsRef<Path>) -> Result<()>
     where

@@ -1,13 +1,14 @@
 //! From a device value to a device type.
 
-use crate::device::AnyDevice;
+use crate::device::{AnyDevice, StaticDevice};
 use crate::error::{Error, ErrorKind};
 
 /// Runs typed code on a device that is chosen at run time.
 ///
 /// The body is compiled once for each of `Cpu`, `CpuN<1>`, `Cuda<0>`, `Cuda<1>` and `Mps`, and once
 /// for `AnyDevice`, which serves every other device. So it has to be right for all of them, and
-/// mixing its tensors with those of a fixed device does not compile. The body is no closure:
+/// sees the device as generic code does. Mixing its tensors with those of a fixed device does not
+/// compile, and what one device lacks is an error only if the body runs there. The body is no closure:
 /// `?` and `return` leave the enclosing function.
 ///
 /// ```
@@ -39,7 +40,10 @@ macro_rules! with_device {
         $crate::with_device!(
             @match $device,
             [$crate::Cpu, $crate::CpuN<1>, $crate::Cuda<0>, $crate::Cuda<1>, $crate::Mps],
-            |$name| $body,
+            |device| {
+                let $name = $crate::rules::__private::opaque(device);
+                $body
+            },
             |$name| $body
         )
     };
@@ -48,7 +52,7 @@ macro_rules! with_device {
             @match $device,
             [$($listed),+],
             |$name| $crate::Result::<_>::Ok($body),
-            |other| $crate::Result::Err($crate::unlisted_device(
+            |other| $crate::Result::Err($crate::rules::__private::unlisted_device(
                 other,
                 &[$($crate::Device::to_any(<$listed as ::core::default::Default>::default())),+],
             ))
@@ -63,6 +67,13 @@ macro_rules! with_device {
             $otherwise
         }
     }};
+}
+
+/// `device`, of a type that the compiler treats as generic.
+pub fn opaque<D: StaticDevice + Into<tch::Device>>(
+    device: D,
+) -> impl StaticDevice + Into<tch::Device> {
+    device
 }
 
 /// The error of [`with_device!`] for a device outside its list.

@@ -3,14 +3,12 @@
 mod card;
 mod choice;
 mod current;
-mod dispatch;
+pub(crate) mod dispatch;
 mod preference;
 mod report;
 
 pub use card::{current_card, set_current_card};
 pub use current::{prefer_device, reset_device_selection, select_device, try_select_device};
-#[doc(hidden)]
-pub use dispatch::unlisted_device;
 pub use report::DeviceReport;
 
 pub use crate::sys::backend::{DeviceMemory, empty_cache};

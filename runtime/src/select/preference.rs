@@ -61,6 +61,8 @@ mod tests {
             ("CUDA:1", Backend::Cuda, Some(1)),
             (" cuda ", Backend::Cuda, None),
             ("ROCm : 2\n", Backend::Rocm, Some(2)),
+            ("AMDGPU", Backend::Rocm, None),
+            ("Metal", Backend::Mps, None),
             ("hip", Backend::Rocm, None),
             ("cpu:3", Backend::Cpu, Some(3)),
             ("mps:0", Backend::Mps, Some(0)),

@@ -75,7 +75,35 @@ impl<R: Shape> Broadcast<R> for AnyShape {
     type Out = AnyShape;
 }
 
+/// `(A,)` broadcast with this shape, said of this shape so that it can be a supertrait.
+#[diagnostic::on_unimplemented(message = "cannot broadcast shape `({A},)` with shape `{Self}`")]
+pub trait AfterVector<A> {
+    type Out: Shape;
+}
+
+impl<A, R: Shape + AfterVector<A>> Broadcast<R> for (A,) {
+    type Out = <R as AfterVector<A>>::Out;
+}
+
+impl<A: Dim> AfterVector<A> for () {
+    type Out = (A,);
+}
+
+impl<A> AfterVector<A> for AnyShape {
+    type Out = Self;
+}
+
+macro_rules! after_vector {
+    ([$($init:ident)*] $last:ident) => {
+        impl<$($init: Dim,)* $last, V: BroadcastDim<$last>> AfterVector<V> for ($($init,)* $last,) {
+            type Out = ($($init,)* V::Out,);
+        }
+    };
+}
+for_each_rank!(after_vector);
+
 macro_rules! broadcast {
+    ([] $last:ident) => {};
     ([$($init:ident)*] $last:ident) => {
         #[diagnostic::do_not_recommend]
         impl<$($init: Dim,)* $last: Dim> Broadcast<()> for ($($init,)* $last,) {

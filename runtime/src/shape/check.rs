@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use super::plan::{RANK, ReshapePlan};
+use super::plan::ReshapePlan;
 use super::spec::{count, fixed_elements, same_name};
 use super::text::Text;
 use super::{AxisSpec, Shape};
@@ -50,19 +50,14 @@ pub struct InRange<A, const I: i64>(A);
 pub struct Joined<A, B, const N: usize>(A, B);
 
 /// Fails unless reshaping `A` into `B` has one meaning, in which the numbers of elements can agree.
-/// `given` says of `B`'s first axes whether the caller gives their lengths.
+/// The bits of `given` mark the axes of `B` whose length the caller gives.
 #[track_caller]
-pub const fn reshape<A: Shape, B: Shape>(given: &[bool]) -> PhantomData<Reshaped<A, B>> {
+pub const fn reshape<A: Shape, B: Shape>(given: u32) -> PhantomData<Reshaped<A, B>> {
     let Some(to) = B::AXES else { return PhantomData };
     let text = Text::new("cannot reshape ").shape(A::AXES).text(" into ").shape(B::AXES).text(": ");
-    let (mut mask, mut resized, mut i) = ([false; RANK], false, 0);
-    while i < given.len() && i < RANK {
-        (mask[i], resized) = (given[i], resized || given[i]);
-        i += 1;
-    }
     if let Some(from) = A::AXES {
         let (have, want) = (fixed_elements(from), fixed_elements(to));
-        if !resized && !has_free_axis(from, to) && !has_free_axis(to, from) && have != want {
+        if given == 0 && !has_free_axis(from, to) && !has_free_axis(to, from) && have != want {
             text.number(have).text(" != ").number(want).fail();
         }
         let all_fixed = !has_free_axis(from, &[]);
@@ -70,7 +65,7 @@ pub const fn reshape<A: Shape, B: Shape>(given: &[bool]) -> PhantomData<Reshaped
             text.number(have).text(" is not a multiple of ").number(want).fail();
         }
     }
-    match ReshapePlan::new(A::AXES, to, mask) {
+    match ReshapePlan::new(A::AXES, to, given) {
         Ok(_) => PhantomData,
         Err(refusal) => refusal.explain(text).fail(),
     }

@@ -40,8 +40,7 @@ pub trait Dim:
 )]
 pub trait StaticDim: Dim {}
 
-/// An axis with a name. Derive it: a unit struct is sized at run time, and any other struct is as
-/// long as its fields.
+/// An axis with a name. Derive it.
 pub trait Axis: 'static {
     /// The name, for messages.
     const NAME: &'static str;

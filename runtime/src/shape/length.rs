@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use super::check::InRange;
+use super::width::Variants;
 use super::{Const, Dim};
 use crate::sealed::Token;
 
@@ -36,7 +37,8 @@ impl<A: Dim, const N: usize> Length<A> for Const<N> {
     }
 }
 
-/// An index into the axis `A`: an integer, or [`at!`](crate::at!) to have the compiler check it.
+/// An index into the axis `A`: an integer, a variant of an enum axis, or [`at!`](crate::at!) to have the
+/// compiler check it.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an index",
     note = "give an `i32`, `i64` or `usize`, or `at!(N)` to have the compiler check it"
@@ -61,6 +63,13 @@ impl<A: Dim> Index<A> for i64 {
 impl<A: Dim> Index<A> for usize {
     fn get(self, _: Token) -> i64 {
         saturate(self)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<A: Variants> Index<A> for A {
+    fn get(self, _: Token) -> i64 {
+        saturate(self.position())
     }
 }
 

@@ -151,4 +151,6 @@ permutations! {
     [A P0 K0, B P1 K1, C P2 K2, D P3 K3]
     [A P0 K0, B P1 K1, C P2 K2, D P3 K3, E P4 K4]
     [A P0 K0, B P1 K1, C P2 K2, D P3 K3, E P4 K4, F P5 K5]
+    [A P0 K0, B P1 K1, C P2 K2, D P3 K3, E P4 K4, F P5 K5, G P6 K6]
+    [A P0 K0, B P1 K1, C P2 K2, D P3 K3, E P4 K4, F P5 K5, G P6 K6, H P7 K7]
 }

@@ -1,7 +1,6 @@
 //! The shapes of matrix products.
 
 use super::broadcast::Broadcast;
-use super::locate::AxisAt;
 use super::same::SameDim;
 use super::tuple::for_each_rank;
 use super::{AnyShape, Dim, Shape};
@@ -77,42 +76,10 @@ macro_rules! matrices {
         }
     )*};
 }
-matrices!([] [A] [A B] [A B C] [A B C D]);
+matrices!([] [A] [A B] [A B C] [A B C D] [A B C D E] [A B C D E F]);
 
-/// A shape whose last axis is `I`, as the input of a layer that works on that axis.
-///
-/// ```
-/// use typetorch::prelude::*;
-///
-/// fn project<S: EndsWith<Const<4>>>(
-///     x: &Tensor<S, f32, Cpu>,
-///     weight: &Tensor<S2<2, 4>, f32, Cpu>,
-/// ) -> Tensor<S::WithLast<Const<2>>, f32, Cpu> {
-///     x.linear(weight, None).relu()
-/// }
-///
-/// let x: Tensor<S3<5, 3, 4>, f32, Cpu> = Tensor::ones(Cpu);
-/// let y: Tensor<S3<5, 3, 2>, f32, Cpu> = project(&x, &Tensor::ones(Cpu));
-/// assert_eq!(y.shape(), [5, 3, 2]);
-/// ```
-#[diagnostic::on_unimplemented(message = "the last axis of shape `{Self}` is not `{I}`")]
-pub trait EndsWith<I: Dim>: AxisAt<-1> {
-    /// This shape with `O` as its last axis.
-    type WithLast<O: Dim>: EndsWith<O>;
-}
-
-#[diagnostic::do_not_recommend]
-impl<I: Dim> EndsWith<I> for AnyShape {
-    type WithLast<O: Dim> = Self;
-}
-
-macro_rules! last_axis {
+macro_rules! vectors {
     ([$($init:ident)*] $last:ident) => {
-        #[diagnostic::do_not_recommend]
-        impl<$($init: Dim,)* $last: Dim + SameDim<I>, I: Dim> EndsWith<I> for ($($init,)* $last,) {
-            type WithLast<O: Dim> = ($($init,)* O,);
-        }
-
         impl<$($init: Dim,)* $last: Dim + Inner<K>, K: Dim> Matmul<(K,)> for ($($init,)* $last,) {
             type Out = ($($init,)*);
         }
@@ -122,4 +89,4 @@ macro_rules! last_axis {
         }
     };
 }
-for_each_rank!(last_axis);
+for_each_rank!(vectors);

@@ -3,6 +3,7 @@
 pub(crate) mod broadcast;
 pub(crate) mod check;
 mod dim;
+mod last;
 pub(crate) mod length;
 pub(crate) mod locate;
 pub(crate) mod matmul;
@@ -17,11 +18,11 @@ pub(crate) mod width;
 
 pub(crate) use dim::Answer;
 pub use dim::{Axis, Batch, Const, Dim, Dyn, One, StaticDim};
+pub use last::{EndsWith, LastAxis};
 pub use locate::{At, Last, Named, axis};
-pub use matmul::EndsWith;
 pub(crate) use spec::{AxisSpec, admits};
 pub(crate) use text::describe;
-pub use tuple::{AnyShape, S1, S2, S3, S4, S5, S6, Shape, StaticShape};
+pub use tuple::{AnyShape, S1, S2, S3, S4, S5, S6, S7, S8, Shape, StaticShape};
 
 /// A shape, written as its axes: `shape![Batch, 784]` is `(Batch, Const<784>)`.
 ///

@@ -10,7 +10,7 @@ use super::spec::{count, fixed_elements, same_name};
 use super::text::Text;
 
 /// The most axes that a shape's type has.
-pub(crate) const RANK: usize = 6;
+pub(crate) const RANK: usize = 8;
 
 /// The source of one axis's length.
 #[derive(Clone, Copy)]
@@ -80,12 +80,12 @@ pub(crate) struct ReshapePlan {
 }
 
 impl ReshapePlan {
-    /// `given` says of each axis of `to` whether the caller gives its length. An old shape of unknown
+    /// The bits of `given` mark the axes of `to` whose length the caller gives. An old shape of unknown
     /// rank is planned as one run-time axis.
     pub const fn new(
         from: Option<&[AxisSpec]>,
         to: &[AxisSpec],
-        given: [bool; RANK],
+        given: u32,
     ) -> Result<Self, Refusal> {
         let old = if let Some(axes) = from { axes } else { &[AxisSpec { size: None, name: None }] };
         let mut plan = Self {
@@ -100,7 +100,7 @@ impl ReshapePlan {
         while i < to.len() {
             plan.origins[i] = match to[i].size {
                 Some(size) => Origin::Fixed(saturate(size)),
-                None if given[i] => Origin::Given,
+                None if given >> i & 1 == 1 => Origin::Given,
                 None => Origin::Fits,
             };
             let is_open = matches!(plan.origins[i], Origin::Fits);

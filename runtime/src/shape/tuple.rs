@@ -5,7 +5,7 @@ use super::{AxisSpec, Const, Dim, StaticDim};
 use crate::dtype::DType;
 use crate::sealed::Sealed;
 
-/// A tuple of up to six axes, or [`AnyShape`]. Write one with [`shape!`](crate::shape!).
+/// A tuple of up to eight axes, or [`AnyShape`]. Write one with [`shape!`](crate::shape!).
 ///
 /// ```
 /// use typetorch::prelude::*;
@@ -17,7 +17,7 @@ use crate::sealed::Sealed;
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a shape",
-    note = "write up to six axes as `shape![Batch, 784]`, or use `AnyShape`"
+    note = "write up to eight axes as `shape![Batch, 784]`, or use `AnyShape`"
 )]
 pub trait Shape:
     Sealed
@@ -31,10 +31,10 @@ pub trait Shape:
     #[doc(hidden)]
     const AXES: Option<&'static [AxisSpec]>;
 
-    /// This shape with `X` as a new last axis. A seventh axis makes it [`AnyShape`].
+    /// This shape with `X` as a new last axis. A ninth axis makes it [`AnyShape`].
     type Append<X: Dim>: Shape;
 
-    /// This shape with `X` as a new first axis. A seventh axis makes it [`AnyShape`].
+    /// This shape with `X` as a new first axis. A ninth axis makes it [`AnyShape`].
     type Prepend<X: Dim>: Shape;
 
     /// `Yes` if the type says that there are no axes, else `No`.
@@ -71,12 +71,12 @@ impl Shape for AnyShape {
 
 /// The shape with these axes.
 macro_rules! tuple {
-    ($a:ident $b:ident $c:ident $d:ident $e:ident $f:ident $g:ident) => { $crate::AnyShape };
+    ($a:ident $b:ident $c:ident $d:ident $e:ident $f:ident $g:ident $h:ident $i:ident) => { $crate::AnyShape };
     ($($axis:ident)*) => { ($($axis,)*) };
 }
 pub(super) use tuple;
 
-/// Calls `$each!([leading axes] last axis)` for every rank from 1 to 6.
+/// Calls `$each!([leading axes] last axis)` for every rank from 1 to 8.
 macro_rules! for_each_rank {
     ($each:ident) => {
         $each!([] Z);
@@ -85,6 +85,8 @@ macro_rules! for_each_rank {
         $each!([A B C] Z);
         $each!([A B C D] Z);
         $each!([A B C D E] Z);
+        $each!([A B C D E F] Z);
+        $each!([A B C D E F G] Z);
     };
 }
 pub(super) use for_each_rank;
@@ -117,4 +119,5 @@ macro_rules! aliases {
         pub type $alias<$(const $size: usize),*> = ($(Const<$size>,)*);
     )*};
 }
-aliases!(S1: A; S2: A B; S3: A B C; S4: A B C D; S5: A B C D E; S6: A B C D E F;);
+aliases!(S1: A; S2: A B; S3: A B C; S4: A B C D; S5: A B C D E; S6: A B C D E F;
+    S7: A B C D E F G; S8: A B C D E F G H;);

@@ -1,5 +1,7 @@
 //! The autograd state that tch cannot write, or cannot read safely.
 
+use std::ffi::c_void;
+
 use torch_sys::C_tensor;
 
 use super::inspect::{TensorMeta, inspect};
@@ -10,6 +12,8 @@ unsafe extern "C" {
     fn tt_gradient(tensor: *const C_tensor, out: *mut *mut C_tensor) -> Status;
     fn tt_set_gradient(tensor: *const C_tensor, gradient: *const C_tensor) -> Status;
     fn tt_bump_version(tensor: *const C_tensor) -> Status;
+    safe fn tt_enter_inference_mode() -> *mut c_void;
+    fn tt_leave_inference_mode(mode: *mut c_void);
 }
 
 /// The gradient of `tensor`, which `meta` describes. Unlike tch's `grad`, it is safe while another
@@ -55,6 +59,22 @@ pub(crate) fn mark_written(tensor: &tch::Tensor) -> Result<()> {
 pub(crate) fn recording<T>(on: bool, body: impl FnOnce() -> T) -> T {
     let _restore = tch::no_grad_guard();
     if on { tch::with_grad(body) } else { body() }
+}
+
+/// While this lives, its thread is in libtorch's inference mode.
+pub(crate) struct InferenceMode(*mut c_void);
+
+impl InferenceMode {
+    pub fn enter() -> Self {
+        Self(tt_enter_inference_mode())
+    }
+}
+
+impl Drop for InferenceMode {
+    fn drop(&mut self) {
+        // SAFETY: the pointer comes from `enter`, on this thread, and is freed only here.
+        unsafe { tt_leave_inference_mode(self.0) }
+    }
 }
 
 /// Whether this thread records gradients.

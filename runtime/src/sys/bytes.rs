@@ -74,7 +74,7 @@ impl Bytes<'_> {
     }
 
     /// A pointer that is good for `len` bytes.
-    fn pointer(self) -> Result<*mut u8> {
+    pub(super) fn pointer(self) -> Result<*mut u8> {
         if self.len == 0 {
             return Ok(ptr::dangling_mut::<u128>().cast());
         }

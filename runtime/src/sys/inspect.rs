@@ -75,6 +75,8 @@ pub(crate) struct RawMeta<'a> {
     pub has_gradient: bool,
     /// A view that was taken under `no_grad`, and so passes no gradient to its base.
     pub cut_off: bool,
+    /// It was made in inference mode, and so has no `version`.
+    pub inference: bool,
     tensor: PhantomData<&'a tch::Tensor>,
 }
 assert_layout!(

@@ -29,6 +29,7 @@ pub(crate) mod number;
 #[cfg(all(libtorch_cuda, target_os = "linux"))]
 mod nvrtc;
 pub(crate) mod observer;
+pub(crate) mod one_row;
 pub(crate) mod read_only;
 pub(crate) mod sizes;
 pub(crate) mod storages;

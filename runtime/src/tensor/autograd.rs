@@ -7,13 +7,21 @@ use crate::dtype::{DType, Float};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::Shape;
 use crate::shape::same::SameShape;
-use crate::sys::autograd::{gradient, recording};
+use crate::sys::autograd::{InferenceMode, gradient, recording};
 use crate::sys::inspect::inspect;
 
 /// Runs `body` without recording gradients on this thread, and restores the mode even on a panic.
-#[doc(alias("inference_mode"))]
 pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
     recording(false, body)
+}
+
+/// As [`no_grad`], and faster on small tensors, since their views and writes go untracked.
+///
+/// Outside, a tensor that was made in `body` can be read, but not written in place or kept for a backward
+/// pass: `clone()` it first. So make a cache inside, and a model that is to train outside.
+pub fn inference_mode<R>(body: impl FnOnce() -> R) -> R {
+    let _mode = InferenceMode::enter();
+    body()
 }
 
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {

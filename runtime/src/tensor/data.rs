@@ -9,11 +9,10 @@ use super::reshape::sizes_for;
 use crate::device::Device;
 use crate::dtype::{self, Elem};
 use crate::error::Result;
-use crate::sealed::Token;
 use crate::shape::length::saturate;
 use crate::shape::{Const, Dyn, Shape};
 
-/// An element, or arrays, `Vec`s and slices of elements, nested to any depth.
+/// An element, a record axis of elements, or arrays, `Vec`s and slices of those, nested to any depth.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not made of arrays, `Vec`s or slices of `{T}`",
     note = "the element types are bool, u8, i8, i16, i32, i64, f16, bf16, f32 and f64"
@@ -24,7 +23,7 @@ pub trait Nested<T: Elem> {
 
     /// Appends the lengths of `first` and of its first items. `None` is an item of an empty list.
     #[doc(hidden)]
-    fn measure(first: Option<&Self>, sizes: &mut Vec<usize>, _: Token);
+    fn measure(first: Option<&Self>, sizes: &mut Vec<usize>);
 
     /// Appends the elements, unless some list's length is not the one in `sizes`.
     #[doc(hidden)]
@@ -48,7 +47,7 @@ pub trait FromElements<T: Elem>: Nested<T> + Sized {
 impl<T: Elem> Nested<T> for T {
     type Shape = ();
 
-    fn measure(_: Option<&Self>, _: &mut Vec<usize>, _: Token) {}
+    fn measure(_: Option<&Self>, _: &mut Vec<usize>) {}
 
     fn flatten(&self, _: &[usize], elements: &mut Vec<T>) -> Result<(), Ragged> {
         elements.push(*self);
@@ -67,9 +66,9 @@ macro_rules! lists {
         impl<T: Elem, A: Nested<T>, $($generics)*> Nested<T> for $list {
             type Shape = <A::Shape as Shape>::Prepend<$axis>;
 
-            fn measure(first: Option<&Self>, sizes: &mut Vec<usize>, token: Token) {
+            fn measure(first: Option<&Self>, sizes: &mut Vec<usize>) {
                 sizes.push(first.map_or($unseen, |list| list.len()));
-                A::measure(first.and_then(|list| list.first()), sizes, token);
+                A::measure(first.and_then(|list| list.first()), sizes);
             }
 
             fn flatten(&self, sizes: &[usize], elements: &mut Vec<T>) -> Result<(), Ragged> {
@@ -108,6 +107,24 @@ impl<T: Elem, A: FromElements<T>, const N: usize> FromElements<T> for [A; N] {
     }
 }
 
+/// The lengths of a field of a record, which its type gives.
+fn field_sizes<T: Elem, F: Nested<T>>() -> Vec<usize> {
+    let mut sizes = Vec::new();
+    F::measure(None, &mut sizes);
+    sizes
+}
+
+/// Appends the elements of a record's field.
+pub fn put_field<T: Elem, F: Nested<T>>(field: &F, elements: &mut Vec<T>) -> Result<(), Ragged> {
+    field.flatten(&field_sizes::<T, F>(), elements)
+}
+
+/// Makes a record's field of the first of `elements`, and leaves the rest.
+pub fn take_field<T: Elem, F: FromElements<T>>(elements: &mut &[T]) -> Option<F> {
+    let sizes = field_sizes::<T, F>();
+    F::build(&sizes, elements.split_off(..sizes.iter().product())?)
+}
+
 /// A shape that nested arrays can have.
 #[diagnostic::on_unimplemented(
     message = "shape `{Self}` is not made of `Const` axes, so it is no array's",
@@ -127,7 +144,8 @@ macro_rules! array_shapes {
         }
     )*};
 }
-array_shapes!([] [A] [A B] [A B C] [A B C D] [A B C D E] [A B C D E F]);
+array_shapes!([] [A] [A B] [A B C] [A B C D] [A B C D E] [A B C D E F]
+    [A B C D E F G] [A B C D E F G H]);
 
 impl<S: Shape, T: Elem, D: Device> Tensor<S, T, D> {
     /// A tensor of nested arrays, whose shape and dtype it takes; or of one number.
@@ -146,7 +164,7 @@ impl<S: Shape, T: Elem, D: Device> Tensor<S, T, D> {
     /// A tensor of nested `Vec`s, slices or arrays, if they are not ragged and have this shape.
     pub fn from_nested<A: Nested<T> + ?Sized>(data: &A, device: D) -> Result<Self> {
         let (mut sizes, mut elements) = (Vec::new(), Vec::new());
-        A::measure(Some(data), &mut sizes, Token);
+        A::measure(Some(data), &mut sizes);
         data.flatten(&sizes, &mut elements).map_err(|Ragged { mut place, length }| {
             place.reverse();
             let (first, expected) = (vec![0; place.len()], sizes[place.len()]);

@@ -44,7 +44,7 @@ macro_rules! with_dtype {
 
 /// Runs code that is generic over the shape on a tensor whose shape is known only at run time.
 ///
-/// The body is compiled for each listed shape, or else for zero to six [`Dyn`](crate::Dyn) axes,
+/// The body is compiled for each listed shape, or else for zero to eight [`Dyn`](crate::Dyn) axes,
 /// and gets a reference to the tensor with the first that fits. The result is an error if none does.
 ///
 /// ```
@@ -86,6 +86,8 @@ macro_rules! with_shape {
                 ($d, $d, $d, $d),
                 ($d, $d, $d, $d, $d),
                 ($d, $d, $d, $d, $d, $d),
+                ($d, $d, $d, $d, $d, $d, $d),
+                ($d, $d, $d, $d, $d, $d, $d, $d),
             ],
             |$typed| $body
         )

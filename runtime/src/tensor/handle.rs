@@ -30,7 +30,10 @@ use crate::sys::sizes::sizes;
 /// at your line with the operands' shapes. The `try_` methods return the error instead.
 #[must_use]
 #[repr(transparent)]
-pub struct Tensor<S: Shape = AnyShape, T: DType = AnyDType, D: Device = AnyDevice> {
+pub struct Tensor<S: Shape = AnyShape, T: DType = AnyDType, D: Device = AnyDevice>
+where
+    D::DoesNotSupport<T>: Sized,
+{
     pub(crate) handle: Handle,
     marker: PhantomData<fn(&S, &T) -> D>,
 }

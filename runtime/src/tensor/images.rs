@@ -1,4 +1,4 @@
-//! The functions behind the layers that work on batches of images.
+//! The functions behind the layers that work on batches of signals and images.
 
 use super::Tensor;
 use super::call::{OrPanic, apply, shape_error};
@@ -8,6 +8,24 @@ use crate::dtype::Float;
 use crate::shape::length::saturate;
 use crate::shape::{Const, Dim, Dyn};
 use crate::sys::{autograd::mark_written, number};
+
+impl<B: Dim, C: Dim, L: Dim, T: Float, D: Device> Tensor<(B, C, L), T, D> {
+    #[track_caller]
+    pub(crate) fn conv1d<O: Dim>(
+        &self,
+        weight: &Tensor<(O, Dyn, Dyn), T, D>,
+        bias: Option<&Tensor<(O,), T, D>>,
+        settings: [usize; 4],
+    ) -> Tensor<(B, O, Dyn), T, D> {
+        let [stride, padding, dilation, groups] = settings.map(saturate);
+        let inputs = [&self.handle, &weight.handle, bias.map_or(&self.handle, |bias| &bias.handle)];
+        apply("conv1d", &inputs[..2 + usize::from(bias.is_some())], || {
+            let (x, weight, bias) = (self.as_tch(), weight.as_tch(), bias.map(Tensor::as_tch));
+            Ok(x.f_conv1d(weight, bias, stride, padding, dilation, groups)?)
+        })
+        .or_panic()
+    }
+}
 
 impl<B: Dim, C: Dim, H: Dim, W: Dim, T: Float, D: Device> Tensor<(B, C, H, W), T, D> {
     #[track_caller]
@@ -30,10 +48,10 @@ impl<B: Dim, C: Dim, H: Dim, W: Dim, T: Float, D: Device> Tensor<(B, C, H, W), T
     /// With an `update`, which is the momentum and the count of batches, uses the batch's own
     /// statistics and adds them to `mean` and `variance`.
     #[track_caller]
-    pub(crate) fn batch_norm(
+    pub(crate) fn batch_norm<P: Float>(
         &self,
-        [weight, bias]: [&Tensor<(C,), T, D>; 2],
-        [mean, variance]: [&Tensor<(C,), T, D>; 2],
+        [weight, bias]: [&Tensor<(C,), P, D>; 2],
+        [mean, variance]: [&Tensor<(C,), P, D>; 2],
         update: Option<(f64, &Tensor<(), i64, D>)>,
         epsilon: f64,
     ) -> Self {

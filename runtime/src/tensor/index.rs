@@ -11,11 +11,11 @@ use crate::sealed::Token;
 use crate::shape::length::{Index, Length, saturate};
 use crate::shape::locate::{AxisAt, Has};
 use crate::shape::same::SameShape;
-use crate::shape::{Dim, Shape, check};
+use crate::shape::width::{Field, Record, Width};
+use crate::shape::{AnyShape, Dim, Shape, check};
 use crate::sys::number;
 
 /// Succeeds if the axis at `position` has `length` items from `start` on.
-#[cold]
 pub(super) fn expect_span(tensor: &Handle, position: i64, start: i64, length: i64) -> Result<()> {
     let size = tensor.length(position)?;
     if start.saturating_add(length) <= size {
@@ -112,6 +112,33 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         apply("select", &[&self.handle], || {
             let item = self.as_tch().f_select(K, index);
             item.map_err(|error| expect_index(&self.handle, K, index).err().unwrap_or(error.into()))
+        })
+    }
+
+    /// A view of one field of a record axis: without that axis for a number, else with the field's own.
+    ///
+    /// ```
+    /// use typetorch::prelude::*;
+    ///
+    /// #[derive(Axis)]
+    /// struct Rgb { red: f32, green: f32, blue: f32 }
+    ///
+    /// let pixels = Tensor::from_array([Rgb { red: 0.1, green: 0.2, blue: 0.3 }], Cpu);
+    /// assert_eq!(pixels.field(field!(Rgb.green)).to_array(), [0.2]);
+    /// ```
+    #[track_caller]
+    #[allow(clippy::type_complexity)]
+    pub fn field<A: Record, F: Width, const K: i64>(
+        &self,
+        field: Field<A, F>,
+    ) -> Tensor<F::IfSingle<S::Without, S::With<F::Axis>>, T, D>
+    where
+        S: Has<A, K>,
+    {
+        let is_single = <F::IfSingle<(), AnyShape>>::AXES.is_some();
+        self.unary("field", |x| match is_single {
+            true => x.f_select(K, saturate(field.start)),
+            false => x.f_narrow(K, saturate(field.start), saturate(F::WIDTH)),
         })
     }
 

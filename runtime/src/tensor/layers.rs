@@ -1,32 +1,19 @@
-//! The functions behind common layers, and losses.
+//! The functions behind embeddings, norms and dropout.
 
-use tch::Reduction;
+use tch::Kind;
 
-use super::call::{OrPanic, apply, shape_error};
+use super::call::{OrPanic, Raw, apply};
 use super::index::Bounds;
-use super::reshape::elements;
 use super::{Handle, Tensor};
 use crate::device::Device;
 use crate::device::same::SameDevice;
 use crate::dtype::promote::SameDType;
 use crate::dtype::{DType, Float};
 use crate::error::Result;
-use crate::shape::locate::AxisAt;
-use crate::shape::same::SameShape;
-use crate::shape::{Dim, EndsWith, Shape};
-use crate::sys::inspect::inspect;
-use crate::sys::sizes::sizes;
-
-/// The target that `cross_entropy` leaves out, as in PyTorch.
-const IGNORED: i64 = -100;
-
-fn expect_same(a: &[i64], b: &[i64]) -> Result<()> {
-    if a == b {
-        Ok(())
-    } else {
-        Err(shape_error(format!("shape `{a:?}` does not match shape `{b:?}`")))
-    }
-}
+use crate::shape::length::saturate;
+use crate::shape::locate::Has;
+use crate::shape::{Dim, LastAxis, Shape};
+use crate::sys::number;
 
 impl<N: Dim, W: Dim, T: DType, D: Device> Tensor<(N, W), T, D> {
     /// The rows of this table that `indices` point to, as a new last axis.
@@ -38,7 +25,7 @@ impl<N: Dim, W: Dim, T: DType, D: Device> Tensor<(N, W), T, D> {
     where
         D: SameDevice<E>,
     {
-        embedding(&self.handle, &indices.handle, Bounds::OnFailure).or_panic()
+        embedding(&self.handle, &indices.handle, None, Bounds::OnFailure).or_panic()
     }
 
     /// As [`embedding`](Self::embedding), with an error for an index out of range.
@@ -50,10 +37,22 @@ impl<N: Dim, W: Dim, T: DType, D: Device> Tensor<(N, W), T, D> {
     where
         D: SameDevice<E>,
     {
-        embedding(&self.handle, &indices.handle, Bounds::First)
+        embedding(&self.handle, &indices.handle, None, Bounds::First)
+    }
+
+    /// As [`embedding`](Self::embedding), where the row `padding` gets no gradient.
+    #[track_caller]
+    pub(crate) fn padded_embedding<S: Shape>(
+        &self,
+        indices: &Tensor<S, i64, D>,
+        padding: usize,
+    ) -> Tensor<S::Append<W>, T, D> {
+        embedding(&self.handle, &indices.handle, Some(padding), Bounds::OnFailure).or_panic()
     }
 }
 
+/// A norm may keep `f32` weights under inputs of another dtype. Then it works in the wider of the two,
+/// and its result has the inputs' dtype.
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// Normalises the last axis to mean 0 and variance 1, then scales and shifts it.
     #[track_caller]
@@ -64,12 +63,16 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         epsilon: f64,
     ) -> Self
     where
-        S: EndsWith<W>,
+        S: LastAxis<W>,
         T: Float,
     {
-        apply("layer_norm", &[&self.handle, &weight.handle, &bias.handle], || {
-            let (width, weight, bias) = (weight.handle.length(0)?, weight.as_tch(), bias.as_tch());
-            Ok(self.as_tch().f_layer_norm(width, Some(weight), Some(bias), epsilon, true)?)
+        self.layer_norm_by([&weight.handle, &bias.handle], epsilon)
+    }
+
+    #[track_caller]
+    pub(crate) fn layer_norm_by(&self, [weight, bias]: [&Handle; 2], epsilon: f64) -> Self {
+        norm("layer_norm", [&self.handle, weight, bias], |[x, weight, bias]| {
+            x.f_layer_norm(weight.size1()?, Some(weight), Some(bias), epsilon, true)
         })
         .or_panic()
     }
@@ -79,14 +82,48 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     #[track_caller]
     pub fn rms_norm<W: Dim>(&self, weight: &Tensor<(W,), T, D>, epsilon: f64) -> Self
     where
-        S: EndsWith<W>,
+        S: LastAxis<W>,
         T: Float,
     {
-        apply("rms_norm", &[&self.handle, &weight.handle], || {
-            let width = weight.handle.length(0)?;
-            Ok(self.as_tch().f_rms_norm(width, Some(weight.as_tch()), epsilon)?)
+        self.rms_norm_by(&weight.handle, epsilon)
+    }
+
+    #[track_caller]
+    pub(crate) fn rms_norm_by(&self, weight: &Handle, epsilon: f64) -> Self {
+        norm("rms_norm", [&self.handle, weight], |[x, weight]| {
+            x.f_rms_norm(weight.size1()?, Some(weight), epsilon)
         })
         .or_panic()
+    }
+
+    /// Normalises each of `groups` runs of channels, which are the second axis, over the later axes.
+    #[track_caller]
+    pub(crate) fn group_norm(
+        &self,
+        groups: usize,
+        [weight, bias]: [&Handle; 2],
+        epsilon: f64,
+    ) -> Self {
+        norm("group_norm", [&self.handle, weight, bias], |[x, weight, bias]| {
+            x.f_group_norm(saturate(groups), Some(weight), Some(bias), epsilon, true)
+        })
+        .or_panic()
+    }
+
+    /// Divides by the 2-norm along `axis`, or by `1e-12` if that is smaller.
+    #[track_caller]
+    pub fn normalize<A, const K: i64>(&self, _axis: A) -> Self
+    where
+        S: Has<A, K>,
+        T: Float,
+    {
+        self.unary("normalize", |x| -> Result<_> {
+            // In `f16` the norm can overflow, and that least one is 0.
+            let kind = x.f_kind()?;
+            let wide = x.f_to_kind(if kind == Kind::Double { kind } else { Kind::Float })?;
+            let norm = number::at_least(&number::norm_along(&wide, K)?, 1e-12.into())?;
+            Ok(wide.f_div(&norm)?.f_to_kind(kind)?)
+        })
     }
 
     /// If `training`, zeroes each element with this `probability` and scales up the rest.
@@ -97,112 +134,44 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     {
         self.unary("dropout", |x| x.f_dropout(probability, training))
     }
+}
 
-    /// The mean cross-entropy of these logits, whose last axis is the classes, against the class
-    /// indices in `targets`. A target of -100 is left out.
-    #[track_caller]
-    pub fn cross_entropy<R: Shape, I: SameDType<i64>, E: Device>(
-        &self,
-        targets: &Tensor<R, I, E>,
-    ) -> Tensor<(), T, D::Out>
-    where
-        S: AxisAt<-1, Without: SameShape<R>>,
-        T: Float,
-        D: SameDevice<E>,
-    {
-        cross_entropy(&self.handle, &targets.handle, Bounds::OnFailure).or_panic()
-    }
-
-    /// As [`cross_entropy`](Self::cross_entropy), with an error for a target out of range.
-    pub fn try_cross_entropy<R: Shape, I: SameDType<i64>, E: Device>(
-        &self,
-        targets: &Tensor<R, I, E>,
-    ) -> Result<Tensor<(), T, D::Out>>
-    where
-        S: AxisAt<-1, Without: SameShape<R>>,
-        T: Float,
-        D: SameDevice<E>,
-    {
-        cross_entropy(&self.handle, &targets.handle, Bounds::First)
-    }
+/// `op` of a tensor and its norm's weights.
+#[inline]
+fn norm<S: Shape, T: DType, D: Device, const N: usize>(
+    name: &str,
+    inputs: [&Handle; N],
+    op: impl FnOnce([&tch::Tensor; N]) -> Raw,
+) -> Result<Tensor<S, T, D>> {
+    apply(name, &inputs, || {
+        let kind = inputs[0].tch.f_kind()?;
+        if kind == inputs[1].tch.f_kind()? || inputs[1].tch.f_kind()? != Kind::Float {
+            return Ok(op(inputs.map(|input| &input.tch))?);
+        }
+        let wider = if kind == Kind::Double { kind } else { Kind::Float };
+        let wide = inputs.iter().map(|input| input.tch.f_to_kind(wider));
+        let wide = wide.collect::<Result<Vec<_>, _>>()?;
+        Ok(op(std::array::from_fn(|index| &wide[index]))?.f_to_kind(kind)?)
+    })
 }
 
 #[inline]
 fn embedding<S: Shape, T: DType, D: Device>(
     table: &Handle,
     indices: &Handle,
+    padding: Option<usize>,
     bounds: Bounds,
 ) -> Result<Tensor<S, T, D>> {
     apply("embedding", &[table, indices], || {
-        let op = || tch::Tensor::f_embedding(&table.tch, &indices.tch, -1, false, false);
-        bounds.around(&indices.tch, table.length(0)?, None, op)
-    })
-}
-
-fn cross_entropy<T: DType, D: Device>(
-    logits: &Handle,
-    targets: &Handle,
-    bounds: Bounds,
-) -> Result<Tensor<(), T, D>> {
-    apply("cross_entropy", &[logits, targets], || {
-        let (classes, x, y) = (logits.length(-1)?, &logits.tch, &targets.tch);
-        let (own, wanted) = (sizes(x)?, sizes(y)?);
-        expect_same(&own[..own.len() - 1], &wanted)?;
-        let loss = |x: &tch::Tensor, y: &tch::Tensor| {
-            x.f_cross_entropy_loss::<&tch::Tensor>(y, None, Reduction::Mean, IGNORED, 0.0)
+        let op = || {
+            tch::Tensor::f_embedding(
+                &table.tch,
+                &indices.tch,
+                padding.map_or(-1, saturate),
+                false,
+                false,
+            )
         };
-        // With more than two axes, libtorch looks for the classes in the second.
-        bounds.around(y, classes, Some(IGNORED), || match wanted.len() {
-            0 | 1 => loss(x, y),
-            _ => loss(&x.f_reshape([elements(&wanted), classes])?, &y.f_reshape(-1)?),
-        })
-    })
-}
-
-macro_rules! losses {
-    ($($name:ident: $op:expr, $doc:literal;)*) => {
-        impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {$(
-            #[doc = $doc]
-            ///
-            /// The shapes must be equal: unlike PyTorch, it never broadcasts them.
-            #[track_caller]
-            pub fn $name<R: Shape, U: DType, E: Device>(
-                &self,
-                target: &Tensor<R, U, E>,
-            ) -> Tensor<(), T::Out, D::Out>
-            where
-                S: SameShape<R>,
-                T: Float + SameDType<U>,
-                D: SameDevice<E>,
-            {
-                paired_loss(stringify!($name), &self.handle, &target.handle, $op).or_panic()
-            }
-        )*}
-    };
-}
-
-losses! {
-    mse_loss: |x, y| x.f_mse_loss(y, Reduction::Mean), "The mean squared difference from `target`.";
-    l1_loss: |x, y| x.f_l1_loss(y, Reduction::Mean), "The mean absolute difference from `target`.";
-    binary_cross_entropy_with_logits:
-        |x, y| x.f_binary_cross_entropy_with_logits::<&tch::Tensor>(y, None, None, Reduction::Mean),
-        "The mean cross-entropy of these logits against the probabilities in `target`.";
-}
-
-fn paired_loss<T: DType, D: Device>(
-    name: &str,
-    input: &Handle,
-    target: &Handle,
-    op: impl FnOnce(&tch::Tensor, &tch::Tensor) -> super::call::Raw,
-) -> Result<Tensor<(), T, D>> {
-    apply(name, &[input, target], || {
-        let (x, y) = (inspect(&input.tch)?, inspect(&target.tch)?);
-        expect_same(x.sizes(), y.sizes())?;
-        if x.kind()? != y.kind()?
-            && let Some(error) = super::call::dtype_error(&input.tch, &target.tch)
-        {
-            return Err(error);
-        }
-        Ok(op(&input.tch, &target.tch)?)
+        bounds.around(&indices.tch, table.length(0)?, None, op)
     })
 }

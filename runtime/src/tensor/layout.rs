@@ -1,7 +1,7 @@
 //! Rearranging axes, and changing how elements are stored.
 
 use super::Tensor;
-use super::call::{OrPanic, apply, broadcast_error, shape_error};
+use super::call::{OrPanic, apply, shape_error};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::sealed::Sealed;
@@ -88,12 +88,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     where
         S: Broadcast<R>,
     {
-        let (x, sizes) = (self.as_tch(), other.as_tch().size());
-        apply("expand_as", &[&self.handle], || {
-            let expanded = x.f_expand(&sizes, false);
-            expanded.map_err(|error| broadcast_error(&x.size(), &sizes).unwrap_or(error.into()))
-        })
-        .or_panic()
+        self.expand(other.shape())
     }
 
     /// The lower triangle of the last two axes, up to `diagonal` places above the main diagonal.

@@ -14,12 +14,16 @@ mod gradual;
 pub(crate) mod make;
 
 // Operations.
+mod arrange;
+mod attention;
 mod autograd;
 mod images;
+mod in_place;
 mod index;
 mod join;
 mod layers;
 mod layout;
+mod losses;
 mod operators;
 mod pointwise;
 mod products;
@@ -27,8 +31,10 @@ mod random;
 mod reduce;
 mod reshape;
 
-pub use autograd::no_grad;
+pub use attention::Attention;
+pub use autograd::{inference_mode, no_grad};
 pub(crate) use handle::Handle;
 pub use handle::Tensor;
+pub use losses::{CrossEntropy, Each, Reduction};
 pub use parameter::Parameter;
 pub use random::{Generator, manual_seed};

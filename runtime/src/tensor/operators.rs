@@ -2,14 +2,14 @@
 
 use std::ops;
 
-use super::Tensor;
-use super::call::{OrPanic, dtype_error, run};
+use super::call::OrPanic;
 use super::operand::{Operand, Value, explain};
+use super::{Tensor, in_place};
 use crate::device::Device;
 use crate::dtype::{DType, Float, Number, Numeric};
 use crate::error::Result;
 use crate::shape::Shape;
-use crate::sys::{inspect::inspect, number};
+use crate::sys::number;
 use crate::tensor::Parameter;
 
 /// Calls `$each!` with each way of writing a tensor of dtype `$dtype`, after the other arguments.
@@ -135,12 +135,8 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     #[cold]
     #[track_caller]
     fn write_field(&self, name: &str, values: &Self) {
-        run(name, &[&self.handle, &values.handle], || {
-            inspect(self.as_tch())?.expect_writable()?;
-            if let Some(error) = dtype_error(self.as_tch(), values.as_tch()) {
-                return Err(error);
-            }
-            Ok(self.as_tch().f_detach()?.f_copy_(&values.as_tch().f_detach()?)?)
+        in_place::write(name, &[&self.handle, &values.handle], true, |x| {
+            Ok(x.f_detach()?.f_copy_(&values.as_tch().f_detach()?)?)
         })
         .or_panic();
     }
@@ -176,16 +172,14 @@ macro_rules! assignments {
             #[track_caller]
             fn $method(&mut self, other: R) {
                 let _untracked = tch::no_grad_guard();
-                let mut target = self.as_tch().shallow_clone();
-                run($symbol, &[&self.handle], || inspect(&target)?.expect_writable()).or_panic();
                 match other.side().0 {
                     Value::Number(value) => {
-                        run($symbol, &[&self.handle], || number::$number(&target, value).map(drop))
+                        in_place::write($symbol, &[&self.handle], false, |x| number::$number(x, value).map(drop))
                     }
                     Value::Tensor(other, _) => {
                         let inputs = [&self.handle, other];
-                        run($symbol, &inputs, || {
-                            target.$tensor(&other.tch).map(drop).map_err(|e| explain(&inputs, e.into()))
+                        in_place::write($symbol, &inputs, false, |x| {
+                            x.$tensor(&other.tch).map(drop).map_err(|e| explain(&inputs, e.into()))
                         })
                     }
                 }

@@ -25,7 +25,10 @@ use crate::tensor::Tensor;
 /// Its operations fail as those of a [`Tensor`] do.
 #[must_use]
 #[repr(transparent)]
-pub struct Parameter<S: Shape = AnyShape, T: DType = AnyDType, D: Device = AnyDevice> {
+pub struct Parameter<S: Shape = AnyShape, T: DType = AnyDType, D: Device = AnyDevice>
+where
+    D::DoesNotSupport<T>: Sized,
+{
     pub(crate) tensor: Tensor<S, T, D>,
 }
 

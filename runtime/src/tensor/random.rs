@@ -1,10 +1,16 @@
 //! Seeds, and each device's random generator.
 
+use tch::Kind;
+
 use super::Tensor;
 use crate::deferred;
 use crate::device::{AnyDevice, Cpu, Device};
+use crate::dtype::Float;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sealed::Token;
 use crate::shape::Dyn;
+use crate::shape::length::Length;
+use crate::shape::locate::AxisAt;
 use crate::sys::{backend, generator};
 
 /// Seeds libtorch's generators on every device. The samples are PyTorch's for the same seed.
@@ -13,6 +19,41 @@ use crate::sys::{backend, generator};
 pub fn manual_seed(seed: u64) {
     deferred::catch_up();
     generator::seed_all(seed);
+}
+
+impl<S: AxisAt<-1>, T: Float, D: Device> Tensor<S, T, D> {
+    /// For each row, `count` indices into the last axis, drawn in proportion to the weights there. With
+    /// `replacement`, one can be drawn again.
+    ///
+    /// `count` is a `usize`, or `Const::<N>` to keep it in the type.
+    #[track_caller]
+    pub fn multinomial<L: Length<Dyn>>(
+        &self,
+        count: L,
+        replacement: bool,
+    ) -> Tensor<S::With<L::Out>, i64, D> {
+        let count = count.get(Token);
+        self.unary("multinomial", |x| -> Result<_> {
+            let (classes, mut sizes) = (self.handle.length(-1)?, x.size());
+            // Sums in 16 bits would round the later classes away.
+            let wide =
+                x.f_to_kind(if x.f_kind()? == Kind::Double { Kind::Double } else { Kind::Float })?;
+            let rows = wide.f_detach()?.f_reshape([-1, classes])?;
+            // Once a row's possible classes are used up, libtorch goes on with those of weight 0.
+            if !replacement && count > 1 && rows.numel() > 0 {
+                let fewest = rows.f_count_nonzero(1)?.f_min()?.f_int64_value(&[])?;
+                if fewest < count {
+                    let message = format!(
+                        "cannot draw {count} without replacement from {fewest} that have a weight"
+                    );
+                    return Err(Error::new(ErrorKind::Invalid, message));
+                }
+            }
+            sizes.pop();
+            sizes.push(count);
+            Ok(rows.f_multinomial(count, replacement)?.f_view(&*sizes)?)
+        })
+    }
 }
 
 /// The generator that a device's random tensors and dropout masks come from. The logical CPU

@@ -21,7 +21,7 @@ pub(super) fn elements(sizes: &[i64]) -> i64 {
 }
 
 /// The plan for reshaping `S` into `R`, unless `R` is `AnyShape`.
-const fn plan<S: Shape, R: Shape>(given: [bool; RANK]) -> Option<Result<ReshapePlan, Refusal>> {
+const fn plan<S: Shape, R: Shape>(given: u32) -> Option<Result<ReshapePlan, Refusal>> {
     match R::AXES {
         Some(to) => Some(ReshapePlan::new(S::AXES, to, given)),
         None => None,
@@ -30,7 +30,7 @@ const fn plan<S: Shape, R: Shape>(given: [bool; RANK]) -> Option<Result<ReshapeP
 
 /// The lengths of `R`'s axes, for a list of `count` elements.
 pub(super) fn sizes_for<R: Shape>(count: i64) -> Result<Dims> {
-    match const { plan::<AnyShape, R>([false; RANK]) } {
+    match const { plan::<AnyShape, R>(0) } {
         Some(Err(Refusal::Open(..))) => Err(shape_error(format!(
             "cannot reshape [{count}] into {}: give the lengths of its run-time axes",
             shape::describe(R::AXES)
@@ -53,7 +53,7 @@ fn infer_sizes<S: Shape, R: Shape>(
     let flat = [elements(old)];
     let old = if S::AXES.is_some() { old } else { &flat };
 
-    let mut new = Dims::from_buf_and_len([1; RANK], to.len());
+    let mut new = Dims::from_elem(1, to.len());
     for (position, &origin) in plan.origins().iter().enumerate() {
         new[position] = match (origin, lengths[position].map(saturate)) {
             (Origin::Fixed(size), Some(given)) if size != given => {
@@ -132,23 +132,24 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     #[inline]
     #[track_caller]
     #[doc(alias("view"))]
-    pub fn reshape<R: Shape>(&self, to: Target<S, R>) -> Tensor<R, T, D> {
-        if to.lengths == [None; RANK] {
+    pub fn reshape<R: Shape, const GIVEN: u32>(&self, to: Target<S, R, GIVEN>) -> Tensor<R, T, D> {
+        let _ = const { check::reshape::<S, R>(GIVEN) };
+        if GIVEN == 0 {
             return self.try_reshape().or_panic();
         }
-        let (x, plan) = (&self.handle.tch, plan::<S, R>(to.lengths.map(|length| length.is_some())));
+        let (x, plan) = (&self.handle.tch, &const { plan::<S, R>(GIVEN) });
         apply("reshape", &[&self.handle], || {
             Ok(x.f_reshape(&infer_sizes::<S, R>(plan.as_ref(), &sizes(x)?, &to.lengths)?[..])?)
         })
         .or_panic()
     }
 
-    /// As [`reshape`](Self::reshape), for generic axes. Its check runs at `cargo build`, not at
+    /// As [`reshape`](Self::reshape), for a shape that has a name. Its check runs at `cargo build`, not at
     /// `cargo check`.
     #[inline]
     #[track_caller]
     pub fn reshape_as<R: Shape>(&self) -> Tensor<R, T, D> {
-        let _ = const { check::reshape::<S, R>(&[]) };
+        let _ = const { check::reshape::<S, R>(0) };
         self.try_reshape().or_panic()
     }
 
@@ -156,7 +157,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// does not compile.
     #[inline]
     pub fn try_reshape<R: Shape>(&self) -> Result<Tensor<R, T, D>> {
-        let (x, plan) = (&self.handle.tch, &const { plan::<S, R>([false; RANK]) });
+        let (x, plan) = (&self.handle.tch, &const { plan::<S, R>(0) });
         apply("reshape", &[&self.handle], || {
             // If libtorch refuses the settled sizes, the longer way says why.
             if let Some(Ok(plan)) = plan
@@ -182,7 +183,7 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
                 let message = format!("cannot reshape {own:?} into {sizes:?}: {count} != {wanted}");
                 return Err(shape_error(message));
             }
-            infer_sizes::<S, R>(const { plan::<S, R>([true; RANK]) }.as_ref(), &own, &lengths)?;
+            infer_sizes::<S, R>(const { plan::<S, R>(u32::MAX) }.as_ref(), &own, &lengths)?;
             Ok(x.f_reshape(&sizes[..])?)
         })
     }

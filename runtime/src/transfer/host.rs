@@ -1,12 +1,12 @@
 //! Copies and casts into host memory, on several threads.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fs::File, io};
 
 use tch::Kind;
 
+use super::Medium;
 use super::overflow::can_overflow;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::sys::block::Block;
 use crate::sys::bytes::Bytes;
 use crate::sys::mapping::HUGE_PAGE;
@@ -25,11 +25,7 @@ const OWN_CAST: usize = 16 << 10;
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'a> {
     Memory(Bytes<'a>),
-    /// Read, not mapped, so that a file that shrinks is an error and not a crash.
-    File {
-        file: &'a File,
-        offset: u64,
-    },
+    File { file: &'a Medium<'a>, offset: u64 },
 }
 
 impl Source<'_> {
@@ -49,15 +45,7 @@ impl Source<'_> {
     fn read(self, to: Bytes<'_>) -> Result<()> {
         match self {
             Self::Memory(from) => to.copy_from(from),
-            Self::File { file, offset } => {
-                to.read_from(file, offset)?.map_err(|error| match error.kind() {
-                    io::ErrorKind::UnexpectedEof => {
-                        Error::new(ErrorKind::Io, "the file shrank while it was being read")
-                            .with_source(error)
-                    }
-                    _ => Error::io(error).within("the file could not be read"),
-                })
-            }
+            Self::File { file, offset } => file.fill(to, offset),
         }
     }
 }

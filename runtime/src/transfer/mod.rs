@@ -15,6 +15,7 @@ pub(crate) mod chunk;
 mod copy;
 mod host;
 mod leaf;
+mod medium;
 mod overflow;
 mod overlap;
 mod overwrite;
@@ -29,6 +30,7 @@ mod views;
 
 pub(crate) use batch::read;
 pub(crate) use host::Source;
+pub(crate) use medium::Medium;
 pub(crate) use overflow::{can_overflow, overflowing};
 pub(crate) use overlap::sweep;
 pub(crate) use overwrite::{

@@ -16,6 +16,8 @@ pub struct Path<'a> {
     depth: u16,
     /// Under a `#[typetorch(transient)]` field.
     pub(crate) transient: bool,
+    /// In an optimizer's state, which no cast rounds.
+    pub(crate) exact: bool,
     pub(crate) batching: Batching,
     /// The length of the list that it is in, with no struct's field between the two; else 0.
     pub(crate) list_len: usize,
@@ -104,6 +106,7 @@ impl<'a> Path<'a> {
         segment: Segment::Unnamed,
         depth: 0,
         transient: false,
+        exact: false,
         batching: Batching::Bare,
         list_len: 0,
         in_cell: false,
@@ -119,6 +122,10 @@ impl<'a> Path<'a> {
     #[inline]
     pub(crate) fn item(&'a self, index: usize, len: usize) -> Self {
         Self { list_len: len, ..self.index(index) }
+    }
+
+    pub(crate) fn exact(&self) -> Self {
+        Self { exact: true, ..*self }
     }
 
     pub(crate) fn in_cell(&self) -> Self {
@@ -156,6 +163,7 @@ impl<'a> Path<'a> {
             segment: label.name.map_or(Segment::Unnamed, Segment::Name),
             depth: self.depth + 1,
             transient: self.transient || label.transient,
+            exact: self.exact,
             batching,
             list_len: 0,
             in_cell: self.in_cell,

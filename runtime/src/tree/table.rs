@@ -28,6 +28,8 @@ pub struct TensorEntry {
     pub(crate) declared: &'static LeafType,
     pub(crate) parameter: bool,
     pub(crate) transient: bool,
+    /// No cast may round it.
+    pub(crate) exact: bool,
     saved: bool,
     /// It is saved, and no earlier row that is tied to it is: the one row for a tensor's values.
     pub(crate) first_saved: bool,
@@ -146,6 +148,7 @@ pub(crate) fn table<M>(value: &(impl Tree<M> + ?Sized)) -> Result<Vec<TensorEntr
             memory: meta.memory(),
             parameter: meta.is_parameter(leaf.declared.role),
             transient: at.transient,
+            exact: at.exact,
             saved: !at.transient,
             first_saved: !at.transient,
             in_cell: at.in_cell,

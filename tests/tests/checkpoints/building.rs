@@ -230,3 +230,27 @@ fn a_load_takes_the_models_size_in_memory_and_a_save_next_to_nothing() {
         peak() - before
     );
 }
+
+#[test]
+fn a_fresh_head_has_its_seeded_values_though_the_loaded_weights_are_never_drawn() {
+    fn check<T: Float>(elements: usize) {
+        let new = || {
+            let normal = || Parameter::<(Dyn,), T, _>::normal_sized([elements], 1.0, Cpu);
+            let scaled = Tensor::<(Dyn,), T, _>::rand_sized([elements], Cpu) * 2.0;
+            (normal(), scaled, Tensor::<S1<5>, T, _>::randn(Cpu) * 0.5, normal())
+        };
+        let (folder, next) = (Folder::new(), || Tensor::<S1<3>, f64, _>::randn(Cpu).to_vec());
+        let path = folder.save(&new());
+        manual_seed(1);
+        let built = (open(&path).keep("2").build(new).unwrap().2.cast::<f64>().to_vec(), next());
+        manual_seed(1);
+        assert_eq!(built, (new().2.cast::<f64>().to_vec(), next()), "{elements} of {:?}", T::KIND);
+    }
+    alone(|| {
+        for elements in [3, 9_983, 9_984, 39_000, 50_001] {
+            for check in [check::<f32>, check::<f64>, check::<bf16>, check::<f16>] {
+                check(elements);
+            }
+        }
+    });
+}

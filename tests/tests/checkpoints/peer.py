@@ -31,8 +31,6 @@ theirs.norm(torch.randn(3, 2, 2, 2))
 state = {key: tensor.clone() for key, tensor in theirs.state_dict().items()}
 save_model(theirs, "tied")
 save_file(state, "both")
-torch.save(state, "new.pt")
-torch.save(state, "old.pt", _use_new_zipfile_serialization=False)
 
 Path("sharded").mkdir()
 shards = {key: f"model-{i % 3 + 1:05}-of-00003.safetensors" for i, key in enumerate(state)}

@@ -52,9 +52,6 @@ fn pytorch_loads_ours_and_we_load_pytorchs() {
         let loaded = Checkpoint::open(folder.join(name)).unwrap().build(model).unwrap();
         assert_eq!(state(&loaded), seen(expected), "{name}");
     }
-    for pickle in ["new.pt", "old.pt"] {
-        says(refusal(&mut model(), folder.join(pickle)), "pickle");
-    }
 }
 
 #[test]

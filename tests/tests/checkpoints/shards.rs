@@ -93,7 +93,10 @@ fn a_folder_must_say_which_checkpoint_it_means() {
     let (folder, full) = (Folder::new(), named(&[("a", &[1.0]), ("b", &[2.0]), ("c", &[3.0])]));
     says(refusal(&mut model(), folder.path()), "holds no `.safetensors` file");
     folder.write("pytorch_model.bin", b"PK\x03\x04\0\0\x08\x08");
-    says(refusal(&mut model(), folder.path()), "pytorch_model.bin: it is a pickle");
+    says(
+        refusal(&mut model(), folder.path()),
+        "pytorch_model.bin: it is a zip archive that is truncated",
+    );
     full.save(folder.join("Last.SafeTensors")).unwrap();
     folder.write("._Last.SafeTensors", "what macOS leaves on a foreign disk");
     loads(folder.path());

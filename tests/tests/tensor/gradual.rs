@@ -56,14 +56,14 @@ fn dispatch_reaches_generic_code_for_every_dtype_and_rank() {
     }
     macro_rules! check {
         ($dtype:ident) => {
-            for rank in 0..=6 {
+            for rank in 0..=8 {
                 let x = Tensor::<AnyShape, $dtype, _>::zeros_sized(vec![2; rank], HERE).erase();
                 assert_eq!(dispatch(&x).unwrap(), (rank, stringify!($dtype), 1 << rank));
             }
         };
     }
     for_dtypes!(DType, check!());
-    assert!(dispatch(&Tensor::zeros_sized([1; 7], HERE.into())).is_err());
+    assert!(dispatch(&Tensor::zeros_sized([1; 9], HERE.into())).is_err());
 }
 
 #[test]

@@ -3,7 +3,9 @@
 #[macro_use]
 mod reference;
 
+mod arranging;
 mod autograd;
+mod blocks;
 mod data;
 mod devices;
 mod dtypes;
@@ -11,10 +13,13 @@ mod failures;
 mod functions;
 mod generic;
 mod gradual;
+mod inference;
 mod isolated;
 mod named;
 mod operations;
+mod options;
 mod properties;
+mod records;
 mod reshaping;
 mod shapes;
 

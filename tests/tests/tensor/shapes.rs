@@ -62,16 +62,16 @@ fn matmul_agrees_for_every_combination_of_ranks() {
 #[test]
 fn matmul_works_for_every_dtype_but_bool() {
     macro_rules! check {
-        ($dtype:ident) => {
-            let product = sample::<S2<2, 3>, $dtype>(0).matmul(&sample::<S1<3>, $dtype>(0));
+        ($device:expr, $dtype:ident) => {
+            let matrix = sample::<S2<2, 3>, $dtype>(0).to_device($device).unwrap();
+            let vector = sample::<S1<3>, $dtype>(0).to_device($device).unwrap();
+            let product = matrix.matmul(&vector).to_device(HERE).unwrap();
             agrees(concat!("matmul ", stringify!($dtype)), &product);
         };
     }
     // CUDA has no product of integers.
-    if HERE.to_any().is_cpu() {
-        for_dtypes!([u8 i8 i16 i32 i64], check!());
-    }
-    for_dtypes!(Float, check!());
+    for_dtypes!([u8 i8 i16 i32 i64], check!(Cpu,));
+    for_dtypes!(Float, check!(HERE,));
     assert!(is_refused("matmul bool"));
 }
 
@@ -112,7 +112,9 @@ fn run_time_axes_of_a_reshape_keep_their_lengths_or_take_what_fits() {
 }
 
 #[test]
-fn a_seventh_axis_leaves_the_shape_to_run_time() {
-    let x: Tensor<AnyShape, f32, Here> = sample::<S6<1, 1, 1, 1, 1, 2>, f32>(0).unsqueeze(Last);
-    assert_eq!(x.shape(), [1, 1, 1, 1, 1, 2, 1]);
+fn a_ninth_axis_leaves_the_shape_to_run_time() {
+    let x = sample::<S6<1, 1, 1, 1, 1, 2>, f32>(0).unsqueeze(Last).unsqueeze(Last);
+    assert_eq!(x.size(At::<7>), 1);
+    let x: Tensor<AnyShape, f32, Here> = x.unsqueeze(Last);
+    assert_eq!(x.shape(), [1, 1, 1, 1, 1, 2, 1, 1, 1]);
 }

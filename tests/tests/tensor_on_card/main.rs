@@ -4,6 +4,8 @@
 #[path = "../tensor/reference.rs"]
 mod reference;
 
+#[path = "../tensor/arranging.rs"]
+mod arranging;
 #[path = "../tensor/autograd.rs"]
 mod autograd;
 #[path = "../tensor/data.rs"]
@@ -20,6 +22,8 @@ mod gradual;
 mod named;
 #[path = "../tensor/operations.rs"]
 mod operations;
+#[path = "../tensor/options.rs"]
+mod options;
 #[path = "../tensor/properties.rs"]
 mod properties;
 #[path = "../tensor/shapes.rs"]

@@ -2,7 +2,7 @@ use typetorch::prelude::*;
 
 #[derive(Axis)]
 enum Colour {
-    Red,
+    Red = 4,
 }
 
 #[derive(Axis)]

@@ -23,7 +23,7 @@ test:
 	@scripts/configure --python >/dev/null
 	cargo test $(LIGHT)
 
-# The simulator's proofs, then the tests that use devices, and GPT-2, on three simulated cards.
+# The simulator's proofs, then the tests that use devices, GPT-2 and small Llamas, on three simulated cards.
 SIMULATED := tests/simulated-cuda/run
 DEVICE_TESTS := $(filter-out setup downstream,$(notdir $(wildcard tests/tests/*)))
 test-cuda-sim:
@@ -31,6 +31,7 @@ test-cuda-sim:
 	$(SIMULATED) "$$(tests/simulated-cuda/build)/proofs"
 	$(SIMULATED) cargo test $(LIGHT) $(addprefix --test ,$(DEVICE_TESTS))
 	$(SIMULATED) cargo test --test gpt2 cards::
+	$(SIMULATED) cargo test --test llama small_
 
 # The example's own test, which asserts its accuracy, as two ranks on loopback.
 test-torchrun:

@@ -1,5 +1,6 @@
 //! A published model's files, from a folder or from the Hugging Face Hub.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -7,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use typetorch::Checkpoint;
 
 /// Where a model's files are.
 pub enum Source {
@@ -51,6 +53,36 @@ impl Source {
                 })
             }
         }
+    }
+
+    /// The weights, in one file or in shards, of safetensors or of `torch.save`. A load shows its progress.
+    pub fn weights(&self) -> Result<Checkpoint<'static>> {
+        let path = match self {
+            Self::Folder(folder) => folder.clone(),
+            Self::Hub(_) => {
+                let find = |name: &str| {
+                    self.file(name).or_else(|error| self.shards(name).map_err(|_| error))
+                };
+                find("model.safetensors")
+                    .or_else(|error| find("pytorch_model.bin").map_err(|_| error))?
+            }
+        };
+        let bar = byte_bar("loading");
+        Ok(Checkpoint::open(path)?.progress(move |read, total| {
+            bar.set_length(total);
+            bar.set_position(read);
+        }))
+    }
+
+    /// The path of the index that stands for the file `whole`, with its shards beside it.
+    fn shards(&self, whole: &str) -> Result<PathBuf> {
+        let name = format!("{whole}.index.json");
+        let index: serde_json::Value = serde_json::from_str(&self.read(&name)?)?;
+        let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
+        for shard in BTreeSet::from_iter(shards.filter_map(|shard| shard.as_str())) {
+            self.file(shard)?;
+        }
+        self.file(&name)
     }
 
     /// The text of `file`.

@@ -1,11 +1,12 @@
-"""Times transformers on SmolLM2-135M. It prints the model's folder, and then answers each request.
+"""Times transformers and peft on SmolLM2-135M. It prints its folder, and then answers requests.
 
 A request is a dtype, a piece of work and a length; the answer is milliseconds.
 """
 
 import sys
 import time
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -65,7 +66,36 @@ def decode(dtype: str, length: int) -> float:
     return (last - first) / NEW_TOKENS
 
 
+@cache
+def adapted(dtype: str) -> tuple[Any, torch.optim.Optimizer]:
+    import peft
+
+    tuned = peft.get_peft_model(model(dtype), peft.LoraConfig(r=8, lora_alpha=16)).train()
+    trained = [weight for weight in tuned.parameters() if weight.requires_grad]
+    return tuned, torch.optim.AdamW(trained, lr=3e-4, weight_decay=0.0, fused=True)
+
+
+def step(dtype: str, length: int, recompute: bool) -> float:
+    (tuned, optimizer), text = adapted(dtype), tokens(length)
+    if recompute and not tuned.is_gradient_checkpointing:
+        tuned.gradient_checkpointing_enable()
+    start = time.perf_counter()
+    loss = tuned(text, labels=text, use_cache=False).loss
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    loss.item()
+    return time.perf_counter() - start
+
+
+WORKS: dict[str, Callable[[str, int], float]] = {
+    "prefill": prefill,
+    "decode": decode,
+    "kept": partial(step, recompute=False),
+    "recomputed": partial(step, recompute=True),
+}
 print(FOLDER, flush=True)
 for request in sys.stdin:
     dtype, work, length = request.split()
-    print({"prefill": prefill, "decode": decode}[work](dtype, int(length)) * 1e3, flush=True)
+    print(WORKS[work](dtype, int(length)) * 1e3, flush=True)

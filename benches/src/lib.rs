@@ -2,4 +2,5 @@
 
 pub mod peer;
 pub mod shapes;
+pub mod smollm2;
 pub mod timing;

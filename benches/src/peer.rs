@@ -26,6 +26,11 @@ impl Peer {
         Ok(Self(RefCell::new((child, answers))))
     }
 
+    /// The id of its process.
+    pub fn id(&self) -> u32 {
+        self.0.borrow().0.id()
+    }
+
     /// Sends a request without waiting for its answer.
     pub fn send(&self, request: &str) -> Result<()> {
         Ok(writeln!(

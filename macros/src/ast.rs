@@ -97,7 +97,8 @@ impl Variant {
         let fields: Vec<_> = fields.members().zip(fields).map(field).collect();
 
         // Fields under their own names come first, so that a clash is reported at a `rename`.
-        let mut named: Vec<_> = fields.iter().filter(|field| !field.is_skipped()).collect();
+        let mut named: Vec<_> =
+            fields.iter().filter(|field| field.attrs.stored || !field.is_skipped()).collect();
         named.sort_by_key(|field| field.attrs.rename.is_some());
         let mut names = HashSet::new();
         for field in named {
@@ -123,8 +124,8 @@ impl Field {
         }
     }
 
-    /// A `PhantomData` is walked even if it is marked, so that its parameter can follow a move.
+    /// Whether a move clones it. A `PhantomData` is walked even if it is marked, so that its parameter can follow a move.
     pub fn is_skipped(&self) -> bool {
-        self.attrs.skip && !is_phantom(&self.ty)
+        self.attrs.stored || self.attrs.skip && !is_phantom(&self.ty)
     }
 }

@@ -17,7 +17,7 @@ pub enum Place {
 }
 
 /// Each key, where it belongs, and how it is written.
-const KEYS: [(&str, Place, &str); 14] = [
+const KEYS: [(&str, Place, &str); 15] = [
     ("crate", Place::Item, "crate = path"),
     ("leaf", Place::Item, "leaf"),
     ("skip", Place::Field, "skip"),
@@ -25,6 +25,7 @@ const KEYS: [(&str, Place, &str); 14] = [
     ("rename", Place::Field, "rename = \"name\""),
     ("flatten", Place::Field, "flatten"),
     ("transient", Place::Field, "transient"),
+    ("stored", Place::Field, "stored"),
     ("split", Place::Field, "split"),
     ("copy", Place::Field, "copy"),
     ("merge", Place::Field, "merge = \"rule\""),
@@ -87,6 +88,7 @@ pub struct Attrs {
     pub rename: Option<LitStr>,
     pub flatten: bool,
     pub transient: bool,
+    pub stored: bool,
     pub split: bool,
     pub copy: bool,
     /// The name of a variant of the runtime's `Merge`.
@@ -160,6 +162,7 @@ impl Attrs {
             "unchecked" => self.unchecked = true,
             "flatten" => self.flatten = true,
             "transient" => self.transient = true,
+            "stored" => self.stored = true,
             "split" => self.split = true,
             "copy" => self.copy = true,
             "device" => self.role = Some(Role::Device),
@@ -175,10 +178,12 @@ impl Attrs {
     }
 
     fn refuse_conflicts(&self, errors: &mut Errors) {
-        const EXCLUSIVE: [&[&str]; 5] = [
+        const EXCLUSIVE: [&[&str]; 7] = [
             &["skip", "rename", "flatten"],
             &["skip", "split"],
             &["split", "copy"],
+            &["stored", "skip", "split", "flatten"],
+            &["stored", "transient", "merge"],
             &["skip", "transient", "merge"],
             &["device", "float", "batch", "fixed"],
         ];

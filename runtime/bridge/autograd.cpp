@@ -58,6 +58,6 @@ extern "C" char *tt_bump_version(const at::Tensor *tensor) {
   return guarded([&] { tensor->unsafeGetTensorImpl()->bump_version(); });
 }
 
-extern "C" c10::InferenceMode *tt_enter_inference_mode() noexcept { return new c10::InferenceMode(); }
+extern "C" c10::InferenceMode *tt_enter_inference_mode(bool on) noexcept { return new c10::InferenceMode(on); }
 
 extern "C" void tt_leave_inference_mode(c10::InferenceMode *mode) noexcept { delete mode; }

@@ -9,11 +9,13 @@
 // A dispatch key that libtorch leaves to other generators than its own.
 constexpr auto OWN_RANDOM = c10::DispatchKey::CustomRNGKeyId;
 
-// While one lives, its thread's random kernels draw from generators that start from `seed`.
+// While one lives, its thread's random kernels draw from generators that start from `seed`: on the host, and
+// on other devices if `cards` is set.
 struct OwnGenerators {
   static inline thread_local OwnGenerators *current;
 
   uint64_t seed;
+  bool cards;
   std::unordered_map<c10::Device, at::Generator> generators;
   OwnGenerators *outer = std::exchange(current, this);
   c10::impl::IncludeDispatchKeyGuard intercepting{OWN_RANDOM};
@@ -21,6 +23,7 @@ struct OwnGenerators {
   ~OwnGenerators() { current = outer; }
 
   at::Generator of(c10::Device device) {
+    if (!cards && !device.is_cpu()) return at::globalContext().defaultGenerator(device);
     at::Generator &generator = generators[device];
     if (!generator.defined()) {
       generator = at::globalContext().defaultGenerator(device).clone();
@@ -56,13 +59,15 @@ static bool intercept_random_operators() {
 }
 
 // Calls `work` while this thread has generators of its own.
-extern "C" char *tt_with_own_generators(uint64_t seed, void (*work)(void *), void *context) {
+extern "C" char *tt_with_own_generators(uint64_t seed, bool cards, void (*work)(void *), void *context) {
   return guarded([&] {
     [[maybe_unused]] static bool once = intercept_random_operators();
-    OwnGenerators own{seed};
+    OwnGenerators own{seed, cards};
     work(context);
   });
 }
+
+extern "C" bool tt_owns_card_generators() noexcept { return OwnGenerators::current && OwnGenerators::current->cards; }
 
 // Returns false if this thread has none.
 extern "C" bool tt_seed_own_generators(uint64_t seed) noexcept {
@@ -72,10 +77,10 @@ extern "C" bool tt_seed_own_generators(uint64_t seed) noexcept {
   return true;
 }
 
-// Uses the generator that this thread draws from on `device`.
-template <typename Use> static char *with_generator(RawDevice device, Use use) {
+// Uses the generator that this thread draws from on `device`, or the device's `shared` one.
+template <typename Use> static char *with_generator(RawDevice device, bool shared, Use use) {
   return guarded([&] {
-    OwnGenerators *own = OwnGenerators::current;
+    OwnGenerators *own = shared ? nullptr : OwnGenerators::current;
     at::Generator generator = own ? own->of(device) : at::globalContext().defaultGenerator(device);
     std::scoped_lock lock(generator.mutex());
     use(generator);
@@ -83,17 +88,17 @@ template <typename Use> static char *with_generator(RawDevice device, Use use) {
 }
 
 extern "C" char *tt_generator_seed(RawDevice device, uint64_t *seed) {
-  return with_generator(device, [&](at::Generator &generator) { *seed = generator.current_seed(); });
+  return with_generator(device, false, [&](at::Generator &generator) { *seed = generator.current_seed(); });
 }
 
-extern "C" char *tt_generator_set_seed(RawDevice device, uint64_t seed) {
-  return with_generator(device, [&](at::Generator &generator) { generator.set_current_seed(seed); });
+extern "C" char *tt_generator_set_seed(RawDevice device, bool shared, uint64_t seed) {
+  return with_generator(device, shared, [&](at::Generator &generator) { generator.set_current_seed(seed); });
 }
 
-extern "C" char *tt_generator_state(RawDevice device, at::Tensor **out) {
-  return with_generator(device, [&](at::Generator &generator) { *out = new at::Tensor(generator.get_state()); });
+extern "C" char *tt_generator_state(RawDevice device, bool shared, at::Tensor **out) {
+  return with_generator(device, shared, [&](at::Generator &generator) { *out = new at::Tensor(generator.get_state()); });
 }
 
-extern "C" char *tt_generator_set_state(RawDevice device, const at::Tensor *state) {
-  return with_generator(device, [&](at::Generator &generator) { generator.set_state(*state); });
+extern "C" char *tt_generator_set_state(RawDevice device, bool shared, const at::Tensor *state) {
+  return with_generator(device, shared, [&](at::Generator &generator) { generator.set_state(*state); });
 }

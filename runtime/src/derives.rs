@@ -17,6 +17,7 @@ pub use typetorch_macros::Axis;
 /// | `rename = "name"` | its name in paths |
 /// | `flatten` | adds no name to paths |
 /// | `transient` | is left out of checkpoints |
+/// | `stored` | is plain data that checkpoints hold, through serde |
 /// | `skip` | holds no tensor; `skip, unchecked` if it is not `Sync` |
 ///
 /// ```

@@ -139,6 +139,13 @@ impl Error {
         self.at(path.trim_matches('.'))
     }
 
+    /// A panic's message, with the kind that it shows.
+    pub(crate) fn from_panic(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Self::new(Self::kind_in(text).unwrap_or(ErrorKind::Replica), text)
+    }
+
     /// Classifies one of libtorch's messages, and drops its C++ backtrace.
     pub(crate) fn from_torch(message: &str) -> Self {
         let message = message.split("\nException raised from").next().unwrap_or(message).trim();

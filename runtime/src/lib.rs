@@ -37,6 +37,7 @@ mod moves;
 pub mod parameters;
 pub mod prefetch;
 pub mod serve;
+mod stage;
 
 // Layers and optimizers, and the way in from plain tch.
 pub mod interop;
@@ -55,7 +56,7 @@ pub use moves::{
     Convert, DeviceOf, DevicesOf, Footprint, OnDevice, Rejected, Replicate, ToDevice, WorkingCopy,
     convert,
 };
-pub use parallel::{DataParallel, Failure, Items, Loss, Scatter, World};
+pub use parallel::{DataParallel, Failure, Items, Loss, RngState, Scatter, World};
 #[doc(inline)]
 pub use parameters::Parameters;
 pub use prefetch::Batches;
@@ -65,6 +66,7 @@ pub use shape::{
     AnyShape, At, Axis, Batch, Const, Dim, Dyn, EndsWith, Last, LastAxis, One, Shape, axis,
 };
 pub use shape::{S1, S2, S3, S4, S5, S6, S7, S8, StaticDim, StaticShape};
+pub use stage::Stage;
 pub use tch;
 pub use tensor::{Generator, Parameter, Tensor, inference_mode, manual_seed, no_grad};
 pub use tree::{Leaf, LeafRequest, Mode};
@@ -84,9 +86,12 @@ pub mod __private {
     pub use crate::rules::{MapBatch, MapDevice, Rewrite};
     pub use crate::tree::container::items;
     pub use crate::tree::field::{LeafProbe, Probe, SplitProbe};
-    pub use crate::tree::field::{chunk, rebuild_device, walk_fields, walk_fields_mut};
+    pub use crate::tree::field::{
+        chunk, rebuild_device, stored, stored_mut, walk_fields, walk_fields_mut,
+    };
     pub use crate::tree::path::{Label, Merge};
     pub use crate::tree::skipped::{DebugProbe, probe_skipped, unchecked};
+    pub use crate::tree::stored::Storable;
     pub use crate::tree::{
         Context, Moves, Names, Path, Rebuild, Tree, TypeChange, Visit, VisitMut,
     };

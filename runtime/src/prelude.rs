@@ -16,10 +16,10 @@ pub use crate::{Parameter, Tensor, inference_mode, manual_seed, no_grad};
 pub use crate::optim::Optimizer;
 
 // Trees and moves.
-pub use crate::{Convert, DeviceOf, DevicesOf, Mode, Parameters, Replicate, ToDevice, tch};
+pub use crate::{Convert, DeviceOf, DevicesOf, Mode, Parameters, Replicate, Stage, ToDevice, tch};
 
 // Checkpoints.
-pub use crate::Checkpoint;
+pub use crate::{Checkpoint, RngState};
 
 // Several devices.
 pub use crate::{DataParallel, Loss, Scatter, World};

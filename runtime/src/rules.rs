@@ -16,6 +16,7 @@ pub use crate::shape::locate::{AxisAt, Has, InsertAt};
 pub use crate::shape::matmul::{Matmul, Transpose};
 pub use crate::shape::same::{Relabel, SameShape};
 pub use crate::shape::width::{Field, Record, Single, Variants, Width};
+pub use crate::stage::{Inputs, Lend, Replayable};
 pub use crate::tensor::data::{ArrayShape, FromElements, Nested};
 pub use crate::tensor::operand::Operand;
 pub use crate::tensor::{Each, Reduction};

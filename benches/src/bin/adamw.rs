@@ -14,6 +14,21 @@ fn give_gradient(parameter: &tch::Tensor) {
     (parameter * parameter.randn_like()).sum(None).backward();
 }
 
+fn model(shapes: &[Vec<i64>], kind: tch::Kind, device: AnyDevice) -> Result<Vec<Parameter>> {
+    let mut model = Vec::new();
+    for shape in shapes {
+        let weight = Tensor::from_tch(tch::Tensor::randn(shape, (kind, device.into())))?;
+        give_gradient(model.push_mut(Parameter::new(weight)).as_tch());
+    }
+    Ok(model)
+}
+
+fn wait(device: AnyDevice) {
+    if !device.is_cpu() {
+        tch::Cuda::synchronize(0);
+    }
+}
+
 fn compare(
     name: &str,
     shapes: &[Vec<i64>],
@@ -24,12 +39,7 @@ fn compare(
     let peer = Peer::start(python(include_str!("../../peers/adamw.py"))?.arg(device.to_string()))?;
     peer.send(&format!("{shapes:?}"))?;
 
-    let mut model = Vec::<Parameter<AnyShape, f32>>::new();
-    for shape in shapes {
-        let weight =
-            Tensor::from_tch(tch::Tensor::randn(shape, (tch::Kind::Float, device.into())))?;
-        give_gradient(model.push_mut(Parameter::new(weight)).as_tch());
-    }
+    let mut model = model(shapes, tch::Kind::Float, device)?;
     let mut optimizer = AdamW::new(&model, 1e-3)?;
 
     let store = VarStore::new(device.into());
@@ -38,21 +48,30 @@ fn compare(
     }
     let mut plain = nn::AdamW::default().build(&store, 1e-3)?;
 
-    let wait = || {
-        if !device.is_cpu() {
-            tch::Cuda::synchronize(0);
-        }
-    };
     let [ours, tch, pytorch] = race(
         runs,
         [
-            &mut || timed(|| optimizer.step(&mut model).map(|()| wait())),
-            &mut || timed_each(1, || (plain.step(), wait())),
+            &mut || timed(|| optimizer.step(&mut model).map(|()| wait(device))),
+            &mut || timed_each(1, || (plain.step(), wait(device))),
             &mut || peer.ask("step"),
         ],
     )?;
     report(name, ours, ("tch", tch), Some(3.0));
     report(name, ours, ("PyTorch, fused", pytorch), Some(target));
+    Ok(())
+}
+
+/// bf16 weights and gradients, against PyTorch's fused step on `f32` master weights.
+fn compare_16_bits(name: &str, shapes: &[Vec<i64>], runs: usize, device: AnyDevice) -> Result<()> {
+    let peer = Peer::start(
+        python(include_str!("../../peers/adamw.py"))?.args([&device.to_string(), "bf16"]),
+    )?;
+    peer.send(&format!("{shapes:?}"))?;
+    let mut model = model(shapes, tch::Kind::BFloat16, device)?;
+    let mut optimizer = AdamW::new(&model, 1e-3)?;
+    let mut ours = || timed(|| optimizer.step(&mut model).map(|()| wait(device)));
+    let [ours, pytorch] = race(runs, [&mut ours, &mut || peer.ask("step")])?;
+    report(&format!("{name}, bf16"), ours, ("PyTorch, fused", pytorch), Some(1.0));
     Ok(())
 }
 
@@ -66,7 +85,8 @@ fn main() -> Result<()> {
     ensure!(!models.is_empty(), "the models are `large` and `small`");
 
     println!("An AdamW step on {device}");
-    models
-        .iter()
-        .try_for_each(|(name, shapes, runs, target)| compare(name, shapes, *runs, *target, device))
+    models.iter().try_for_each(|(name, shapes, runs, target)| {
+        compare(name, shapes, *runs, *target, device)?;
+        compare_16_bits(name, shapes, *runs, device)
+    })
 }

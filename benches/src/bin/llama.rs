@@ -1,23 +1,15 @@
 //! The llama example's model on SmolLM2-135M, beside transformers. With the argument `gpu`, on a card.
 
-use std::{env, fs, path::Path};
+use std::env;
 
 use anyhow::Result;
 use typetorch::prelude::*;
 use typetorch_benches::peer::{Peer, python};
+use typetorch_benches::smollm2::{load, tokens};
 use typetorch_benches::timing::{race, report, timed};
-use typetorch_examples::llama::{Config, Llama, Sampling};
+use typetorch_examples::llama::{Llama, Sampling};
 
 const NEW_TOKENS: usize = 32;
-
-fn tokens(length: usize) -> Vec<u32> {
-    (0..length as u32).map(|position| (position * 7919 + 11) % 49152).collect()
-}
-
-fn load<T: Float>(folder: &Path, device: AnyDevice) -> Result<Llama<AnyDevice, T>> {
-    let config = Config::parse(&fs::read_to_string(folder.join("config.json"))?)?;
-    Llama::load(&config, Checkpoint::open(folder)?, device)
-}
 
 fn generate<T: Float>(model: &Llama<AnyDevice, T>, dtype: &str, peer: &Peer) -> Result<()> {
     for length in [16, 1024] {

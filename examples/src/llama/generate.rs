@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use typetorch::prelude::*;
 
-use super::{Cache, Llama, Seq, Tokens, Vocab};
+use super::{Cache, Llama, Tokens, Vocab};
 
 /// How to choose a token. The default takes the most likely.
 #[derive(Clone, Copy, Debug)]
@@ -81,8 +81,7 @@ impl<D: Device, T: Float> Iterator for Generation<'_, D, T> {
         self.remaining = self.remaining.checked_sub(1)?;
         Some(inference_mode(|| {
             let states = self.model.forward(&self.unread, &mut self.caches)?;
-            let logits = self.model.lm_head.forward(&states.select(Seq, -1));
-            self.unread = self.sampling.choose(&logits.cast());
+            self.unread = self.sampling.choose(&self.model.next_logits(&states)?);
             Ok(self.unread.item() as u32)
         }))
     }

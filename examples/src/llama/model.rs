@@ -1,6 +1,6 @@
 //! The network. Its fields have the names that transformers gives them.
 
-use typetorch::nn::{self, EmbeddingOf, LinearOf, RmsNormOf};
+use typetorch::nn::{self, EmbeddingOf, LinearOf, LoraLinearOf, RmsNormOf};
 use typetorch::prelude::*;
 use typetorch::{Checkpoint, Result};
 
@@ -26,23 +26,30 @@ pub(super) struct Head;
 /// A batch of texts.
 pub type Tokens<D> = Tensor<shape![Batch, Seq], i64, D>;
 type States<D, T> = Tensor<shape![Batch, Seq, Hidden], T, D>;
+type Logits<N, D> = Tensor<(N, Vocab), f32, D>;
 pub(super) type ByHead<D, T> = Tensor<shape![Batch, Heads, Seq, Head], T, D>;
 
 /// A Llama with its language-model head.
 #[derive(ToDevice, Replicate, Parameters)]
 pub struct Llama<D: Device, T: Float = f32> {
     #[typetorch(rename = "model.embed_tokens")]
-    embed_tokens: EmbeddingOf<Vocab, Hidden, D, T>,
+    embed_tokens: Stage<EmbeddingOf<Vocab, Hidden, D, T>>,
     #[typetorch(rename = "model.layers")]
-    layers: Vec<Layer<D, T>>,
-    #[typetorch(rename = "model.norm")]
-    norm: RmsNormOf<Hidden, D, T>,
-    /// From the states to the logits.
-    pub lm_head: LinearOf<Hidden, Vocab, D, T>,
+    layers: Vec<Stage<Layer<D, T>>>,
+    #[typetorch(flatten)]
+    output: Stage<Output<D, T>>,
     #[typetorch(transient)]
     rope: Rope<D>,
     #[typetorch(skip)]
     pub(super) config: Config,
+    device: D,
+}
+
+#[derive(ToDevice, Parameters)]
+struct Output<D: Device, T: Float> {
+    #[typetorch(rename = "model.norm")]
+    norm: RmsNormOf<Hidden, D, T>,
+    lm_head: LinearOf<Hidden, Vocab, D, T>,
 }
 
 #[derive(ToDevice, Parameters)]
@@ -55,9 +62,9 @@ struct Layer<D: Device, T: Float> {
 
 #[derive(ToDevice, Parameters)]
 struct Attention<D: Device, T: Float> {
-    q_proj: LinearOf<Hidden, Dyn, D, T>,
+    q_proj: LoraLinearOf<Hidden, Dyn, D, T>,
     k_proj: LinearOf<Hidden, Dyn, D, T>,
-    v_proj: LinearOf<Hidden, Dyn, D, T>,
+    v_proj: LoraLinearOf<Hidden, Dyn, D, T>,
     o_proj: LinearOf<Dyn, Hidden, D, T>,
     head_dim: usize,
     dropout: nn::Dropout,
@@ -81,14 +88,41 @@ pub struct Cache<D: Device, T: Float = f32> {
 impl<D: Device, T: Float> Llama<D, T> {
     /// The last states for `tokens`. They continue the text in `caches`, unless there are none.
     pub fn forward(&self, tokens: &Tokens<D>, caches: &mut [Cache<D, T>]) -> Result<States<D, T>> {
-        let mut x = self.embed_tokens.forward(tokens);
+        let mut x = self.embed_tokens.run(tokens, |table, tokens| table.forward(tokens))?;
         let start = caches.first().map_or(0, |cache| cache.length);
         let rotation = self.rope.at(start..start + tokens.size(Seq), &x);
         let mut caches = caches.iter_mut();
         for layer in &self.layers {
-            x = layer.forward(&x, &rotation, caches.next());
+            x = layer.run((&x, &rotation, caches.next()), |layer, (x, rotation, cache)| {
+                layer.forward(x, rotation, cache)
+            })?;
         }
-        Ok(self.norm.forward(&x))
+        Ok(x)
+    }
+
+    /// The logits of the token that follows each text's `states`.
+    pub fn next_logits(&self, states: &States<D, T>) -> Result<Logits<Batch, D>> {
+        self.output.run(&states.select(Seq, -1), |output, x| output.forward(x))
+    }
+
+    /// The mean cross-entropy of each of `tokens` but a text's first, given those before it.
+    pub fn loss(&self, tokens: &Tokens<D>) -> Result<Loss> {
+        // Logits are the largest activation, so only this many positions have theirs at a time.
+        const PIECE: usize = 256;
+        let length = tokens.size(Seq) - 1;
+        let count = tokens.size(Batch) * length;
+        let states =
+            self.forward(&tokens.narrow(Seq, 0, length), &mut [])?.reshape(to![Dyn, Hidden]);
+        let targets = tokens.narrow(Seq, 1, length).reshape(to![Dyn]);
+        let mut sum = Tensor::<(), f32, D>::zeros(self.device);
+        for start in (0..count).step_by(PIECE) {
+            let rows = PIECE.min(count - start);
+            let piece = (states.narrow(At::<0>, start, rows), targets.narrow(At::<0>, start, rows));
+            sum += self.output.run(piece, |output, (x, targets)| {
+                output.forward(&x).cross_entropy_with(&targets, nn::CrossEntropy::sum())
+            })?;
+        }
+        Ok(Loss::mean(sum / count as f64, count))
     }
 
     /// A cache for each layer, with room for `capacity` positions.
@@ -99,7 +133,23 @@ impl<D: Device, T: Float> Llama<D, T> {
     /// `ids` as `rows` texts of one length, on the model's device.
     pub fn batch(&self, ids: &[u32], rows: usize) -> Result<Tokens<D>> {
         let ids: Vec<i64> = ids.iter().map(|&id| id.into()).collect();
-        Tensor::from_slice_sized([rows, ids.len() / rows], &ids, self.embed_tokens.weight.device())
+        Tensor::from_slice_sized([rows, ids.len() / rows], &ids, self.device)
+    }
+}
+
+impl<D: Device + 'static, T: Float> Llama<D, T> {
+    /// Freezes the model, and gives its queries and values LoRA adapters, as peft does.
+    pub fn add_adapters(&mut self, rank: usize, alpha: f64, dropout: f64) -> Result<()> {
+        self.freeze("")?;
+        self.visit_modules(|_, layer: &mut LoraLinearOf<Hidden, Dyn, D, T>| {
+            layer.add_adapter(rank, alpha, dropout)
+        })
+    }
+}
+
+impl<D: Device, T: Float> Output<D, T> {
+    fn forward<N: Dim>(&self, x: &Tensor<(N, Hidden), T, D>) -> Logits<N, D> {
+        self.lm_head.forward(&self.norm.forward(x)).cast()
     }
 }
 
@@ -122,8 +172,8 @@ impl<D: Device, T: Float> Attention<D, T> {
         rotation: &Rotation<D, T>,
         cache: Option<&mut Cache<D, T>>,
     ) -> States<D, T> {
-        let [q, k, v] = [&self.q_proj, &self.k_proj, &self.v_proj].map(|projection| {
-            let all = projection.forward(x);
+        let projected = [self.q_proj.forward(x), self.k_proj.forward(x), self.v_proj.forward(x)];
+        let [q, k, v] = projected.map(|all| {
             all.reshape(to![Batch, Seq, Heads, Head = self.head_dim]).transpose(Seq, Heads)
         });
         let (q, k) = (rotation.apply(&q), rotation.apply(&k));
@@ -174,9 +224,10 @@ impl<D: Device, T: Float> Llama<D, T> {
             || RmsNormOf { eps: config.rms_norm_eps, ..RmsNormOf::new_sized(hidden, device) };
         let layer = |_| Layer {
             self_attn: Attention {
-                q_proj: linear([hidden, heads * head_dim], config.attention_bias, device),
+                q_proj: linear([hidden, heads * head_dim], config.attention_bias, device).into(),
                 k_proj: linear([hidden, shared_heads * head_dim], config.attention_bias, device),
-                v_proj: linear([hidden, shared_heads * head_dim], config.attention_bias, device),
+                v_proj: linear([hidden, shared_heads * head_dim], config.attention_bias, device)
+                    .into(),
                 o_proj: linear([heads * head_dim, hidden], config.attention_bias, device),
                 head_dim,
                 dropout: nn::Dropout::new(config.attention_dropout),
@@ -194,13 +245,12 @@ impl<D: Device, T: Float> Llama<D, T> {
             true => LinearOf { weight: embed_tokens.weight.tied(), bias: None },
             false => linear([hidden, vocab_size], false, device),
         };
-        let (layers, rope) = ((0..config.num_hidden_layers).map(layer), Rope::new(config, device));
         Self {
-            embed_tokens,
-            layers: layers.collect(),
-            norm: norm(),
-            lm_head,
-            rope,
+            embed_tokens: Stage::new(embed_tokens),
+            layers: (0..config.num_hidden_layers).map(layer).map(Stage::new).collect(),
+            output: Stage::new(Output { norm: norm(), lm_head }),
+            rope: Rope::new(config, device),
+            device,
             config: config.clone(),
         }
     }

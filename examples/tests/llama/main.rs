@@ -1,5 +1,7 @@
 //! Llama gives transformers' results. It downloads SmolLM2-135M: `make test-models`.
 
+mod finetune;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
@@ -9,7 +11,7 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 use typetorch::checkpoint::SaveOptions;
 use typetorch::prelude::*;
-use typetorch_examples::llama::{Config, Llama, Pretrained, Sampling, Seq};
+use typetorch_examples::llama::{Config, Llama, Pretrained, Sampling};
 use typetorch_tests::commands::{checkout, succeed};
 use typetorch_tests::devices_but_mps;
 
@@ -28,7 +30,7 @@ type Outcome = (Vec<f32>, Vec<u32>);
 
 fn check<D: Device>(model: &Llama<D>, prompt: &[u32], (logits, tokens): &Outcome) -> Result<()> {
     let states = no_grad(|| model.forward(&model.batch(prompt, 1)?, &mut []))?;
-    let found = model.lm_head.forward(&states.select(Seq, -1)).to_vec();
+    let found = model.next_logits(&states)?.to_vec();
     let distance = found.iter().zip(logits).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
     assert!(found.len() == logits.len() && distance < 5e-4, "the logits are {distance} apart");
     assert_eq!(

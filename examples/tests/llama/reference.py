@@ -2,7 +2,9 @@
 
 import json
 import sys
+from pathlib import Path
 
+import peft
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
@@ -56,6 +58,40 @@ def variants(folder, tokens):
         else:
             model.save_pretrained(f"{folder}/{name}", max_shard_size="40KB")
     return {name: run(f"{folder}/{name}", tokens) for name in VARIANTS}
+
+
+def small(folder):
+    """Writes a small model, with a tokenizer."""
+    torch.manual_seed(0)
+    LlamaForCausalLM(LlamaConfig(**SMALL, **VARIANTS["grouped"])).save_pretrained(folder)
+    Path(folder, "vocab.json").write_text(json.dumps({chr(33 + id): id for id in range(90)}))
+    Path(folder, "merges.txt").write_text("")
+
+
+def finetune(first, last, tokens, rate):
+    """The losses of four steps from the first folder, and that of the last folder as it is."""
+    rows = torch.tensor(json.loads(tokens)).view(3, -1)
+
+    def load(folder):
+        if not Path(folder, "adapter_config.json").exists():
+            return AutoModelForCausalLM.from_pretrained(folder)
+        base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        return peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
+
+    model, losses = load(first).train(), []
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=float(rate), weight_decay=0.0)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = model(rows, labels=rows).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        schedule.step()
+        losses.append(loss.item())
+    return losses, load(last)(rows, labels=rows).loss.item()
 
 
 print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -63,15 +63,19 @@ fn twin(param: &Param) -> Ident {
     format_ident!("__Other{}", param.ident)
 }
 
+/// Whether `ty` uses a type parameter of the item.
+fn is_generic(item: &Item, ty: &syn::Type) -> bool {
+    let mut types = item.generics.params.iter().filter(|param| param.role != Role::Value);
+    types.any(|param| mention(ty, &param.ident).is_some())
+}
+
 /// What an impl needs beyond the item's own predicates: `module` of each sub-module, a `Leaf` impl
 /// if the item is one, and plainness of skipped fields that are generic.
 fn requirements(item: &Item, module: TokenStream, cloned: bool) -> TokenStream {
     let krate = &item.krate;
     let modules = item.generics.with_role(Role::Module);
     let mut predicates = quote!(#(#modules: #module,)*);
-    let types = || item.generics.params.iter().filter(|param| param.role != Role::Value);
-    let generic = |ty| types().any(|param| mention(ty, &param.ident).is_some());
-    for field in item.fields().filter(|field| field.is_skipped() && generic(&field.ty)) {
+    for field in item.fields().filter(|field| field.is_skipped() && is_generic(item, &field.ty)) {
         let ty = &field.ty;
         predicates.extend((!field.attrs.unchecked).then(|| quote!(#ty: ::core::marker::Sync,)));
         predicates.extend(cloned.then(|| quote!(#ty: ::core::clone::Clone,)));

@@ -4,8 +4,8 @@ use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 
 use super::fields::{CHUNK, Treatment, bind, leaf_call, match_variants};
-use super::{local, requirements};
-use crate::ast::{Body, Item};
+use super::{is_generic, local, requirements};
+use crate::ast::{Body, Field, Item};
 
 pub fn expand(item: &Item, mode: &str) -> TokenStream {
     let krate = &item.krate;
@@ -26,6 +26,10 @@ pub fn expand(item: &Item, mode: &str) -> TokenStream {
                 for field in &fields {
                     let (access, label, name) = (field.access(&mode), field.label(), &field.name);
                     match field.treatment() {
+                        _ if field.field.attrs.stored && mode == "Names" => {
+                            nodes.push(quote!(#private::stored(#label, #name)));
+                            mut_nodes.push(quote!(#private::stored_mut(#label, #name)));
+                        }
                         Treatment::Walked => {
                             nodes.push(quote!(#access.node(#label, #name)));
                             mut_nodes.push(quote!(#access.node_mut(#label, #name)));
@@ -54,7 +58,11 @@ pub fn expand(item: &Item, mode: &str) -> TokenStream {
     let offer = (mode == "Names").then(|| quote!(#visit.submodule(#at, self)?;));
     let declarations = item.generics.declarations();
     let (ty, predicates) = item.generics.instance(|_| None);
-    let requirements = requirements(item, quote!(#private::Tree<#private::#mode>), false);
+    let mut requirements = requirements(item, quote!(#private::Tree<#private::#mode>), false);
+    for Field { ty, attrs, .. } in item.fields().filter(|_| mode == "Names") {
+        let is_bound = attrs.stored && is_generic(item, ty);
+        requirements.extend(is_bound.then(|| quote!(#ty: #private::Storable,)));
+    }
     quote! {
         #[automatically_derived]
         impl<#declarations> #private::Tree<#private::#mode> for #ty where #predicates #requirements {

@@ -7,6 +7,7 @@
 mod atomic;
 mod contents;
 mod convert;
+mod fields;
 mod files;
 mod folder;
 mod header;

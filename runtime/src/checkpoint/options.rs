@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustc_hash::FxHashSet;
 
 use super::contents::OpenFiles;
+use super::fields::Fields;
 use super::files::Files;
 use super::keys::KeyRule;
 use super::plan::{LeftOut, LoadOptions, plan};
@@ -182,11 +183,18 @@ impl<'a> Checkpoint<'a> {
         tree::require_writable(model)?;
         let contents = OpenFiles::new(&self.files, &self.options);
         let prepared = each_lazy_state(model, |at, value| value.prepare(at, &contents));
+        let fields = prepared.and_then(|()| Fields::read(model, &contents, self.options.partial));
         let applied = contents.into_kept();
-        let loaded = match prepared {
-            Ok(()) => table(model).and_then(|rows| {
-                self.fill(&rows, &applied, deferred)
-                    .map_err(|error| cannot("load", &self.path, error))
+        let loaded = match fields {
+            Ok(mut fields) => table(model).and_then(|mut rows| {
+                rows.append(&mut fields.rows);
+                let filled = self.fill(&rows, &applied, deferred);
+                let mut left_out = filled.map_err(|error| cannot("load", &self.path, error))?;
+                fields.assign(model)?;
+                left_out.missing.extend(fields.left_out.missing);
+                left_out.unused.extend(fields.left_out.unused);
+                left_out.unused.sort_unstable();
+                Ok(left_out)
             }),
             Err(error) => Err(cannot("load", &self.path, error)),
         };

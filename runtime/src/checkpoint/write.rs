@@ -7,18 +7,22 @@ use tch::Kind;
 
 use super::header::{FORMAT, Header, METADATA, dtype_of};
 use super::output::Output;
-use super::{ModelTensor, SaveOptions, atomic, cannot, room, sharded, targets};
+use super::{ModelTensor, SaveOptions, atomic, cannot, fields, room, sharded, targets};
 use crate::deferred;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::inspect::inspect;
 use crate::transfer::{Copying, host_values, overflowing};
-use crate::tree::TensorEntry;
+use crate::tree::{TensorEntry, Tree};
 
 /// The most bytes that are copied at a time, of tensors that are on a GPU or not in row-major order.
 const PIECE: usize = 16 << 20;
 
-pub(crate) fn save(mut rows: Vec<TensorEntry>, path: &Path, options: &SaveOptions) -> Result<()> {
+pub(crate) fn save(model: &(impl Tree + ?Sized), path: &Path, options: &SaveOptions) -> Result<()> {
+    save_rows(fields::rows_to_save(model)?, path, options)
+}
+
+fn save_rows(mut rows: Vec<TensorEntry>, path: &Path, options: &SaveOptions) -> Result<()> {
     let converts = options.dtype.is_some();
     room::require(working_memory(&rows, converts)?).map_err(|error| cannot("save", path, error))?;
     options.select(&mut rows)?;

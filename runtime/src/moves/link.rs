@@ -1,8 +1,10 @@
 //! Sends the gradients of a working copy's tensors back to their originals.
 
+use tch::Kind;
+
+use crate::device::AnyDevice;
 use crate::error::Result;
-use crate::sys::link::{Backward, link};
-use crate::sys::{autograd::is_recording, inspect::inspect};
+use crate::sys::{autograd::is_recording, node};
 use crate::transfer::{Copying, Request, Transfer, view_like};
 use crate::tree::{TensorEntry, follow_ties};
 
@@ -23,11 +25,12 @@ pub(super) fn link_to_originals(
             wanted.push((position, (meta.device()?, meta.kind()?, elements / NODE_ELEMENTS)));
         }
     }
-    for node in wanted.chunk_by(|a, b| a.1 == b.1) {
-        let pairs = node
-            .iter()
-            .map(|&(position, _)| (&*originals[position].tensor, &*copies[position].tensor));
-        for (&(position, _), linked) in node.iter().zip(link::<ViaTransfer>(pairs)?) {
+    for batch in wanted.chunk_by(|a, b| a.1 == b.1) {
+        let [inputs, outputs] = [originals, copies]
+            .map(|rows| batch.iter().map(|&(position, _)| &*rows[position].tensor));
+        let (device, kind, _) = batch[0].1;
+        let linked = node::attach(inputs, [], outputs, move |_, all| convert(&all, device, kind))?;
+        for (&(position, _), linked) in batch.iter().zip(linked) {
             tensors[position] = linked;
         }
     }
@@ -40,17 +43,11 @@ pub(super) fn link_to_originals(
     Ok(tensors)
 }
 
-struct ViaTransfer;
-
-impl Backward for ViaTransfer {
-    fn convert(gradients: Vec<tch::Tensor>, like: &tch::Tensor) -> Result<Vec<tch::Tensor>> {
-        let like = inspect(like)?;
-        let request =
-            Request { dtype: Some(like.kind()?), ..Request::to(like.device()?, Copying::IfNeeded) };
-        // Each is a value of its own, since gradients that overlap must not go on doing so.
-        let all = Transfer::default();
-        let copies = gradients.iter().map(|gradient| all.rebuild(gradient, request));
-        let mut copies = copies.collect::<Result<Vec<tch::Tensor>>>()?;
-        all.finish(copies.iter_mut().map(|copy| copy as _)).map(|()| copies)
-    }
+fn convert(gradients: &[tch::Tensor], device: AnyDevice, kind: Kind) -> Result<Vec<tch::Tensor>> {
+    let request = Request { dtype: Some(kind), ..Request::to(device, Copying::IfNeeded) };
+    // Each is a value of its own, since gradients that overlap must not go on doing so.
+    let all = Transfer::default();
+    let copies = gradients.iter().map(|gradient| all.rebuild(gradient, request));
+    let mut copies = copies.collect::<Result<Vec<tch::Tensor>>>()?;
+    all.finish(copies.iter_mut().map(|copy| copy as _)).map(|()| copies)
 }

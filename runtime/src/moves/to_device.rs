@@ -3,7 +3,7 @@
 use super::replace::{ReplaceDevice, replace_device};
 use super::{Rejected, WorkingCopy, convert, map, query};
 use crate::device::{AnyDevice, Device};
-use crate::dtype::Float;
+use crate::dtype::{AnyDType, Float};
 use crate::error::Result;
 use crate::tensor::Tensor;
 use crate::transfer::{Copying, Request, transfer};
@@ -128,6 +128,14 @@ pub trait ToDevice: Tree<Moves> + Rebuild<Self> {
     fn erase_device(self) -> Self::On<AnyDevice> {
         transfer(&self, Request { copying: Copying::Never, ..Request::STAY })
             .expect("cannot erase the devices")
+    }
+
+    /// Forgets the float dtypes in the type. No tensor is copied. It panics as
+    /// [`erase_device`](Self::erase_device) does.
+    #[track_caller]
+    fn erase_dtypes(self) -> Self::As<AnyDType> {
+        transfer(&self, Request { copying: Copying::Never, ..Request::STAY })
+            .expect("cannot erase the dtypes")
     }
 
     /// Checks that the value is on `device` already, and says so in its type. No tensor is copied.

@@ -36,6 +36,7 @@ mod dropout;
 mod embedding;
 mod init;
 mod linear;
+mod lora;
 mod norm;
 mod pool;
 
@@ -45,6 +46,7 @@ pub use conv1d::{Conv1d, Conv1dConfig, Conv1dOf};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingOf, PaddedEmbedding, PaddedEmbeddingOf};
 pub use linear::{Linear, LinearOf};
+pub use lora::{LoraLinear, LoraLinearOf};
 pub use norm::{GroupNorm, GroupNormOf, LayerNorm, LayerNormOf, RmsNorm, RmsNormOf};
 pub use pool::{AdaptiveAvgPool2d, MaxPool2d};
 

@@ -22,11 +22,16 @@ mod builder;
 mod kernels;
 mod pairing;
 mod resume;
+mod scaler;
+mod schedule;
 mod state;
 mod update;
 mod widened;
 
 pub use builder::{Builder, Group};
+pub use scaler::LossScaler;
+pub(crate) use scaler::expect_room;
+pub use schedule::Schedule;
 
 use self::state::OptimizerState;
 use crate::sys::fused::Method;

@@ -7,6 +7,7 @@ use super::replicas::ShardSize;
 use super::worker::ReplicaTensors;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::optim::expect_room;
 use crate::sys::autograd::{clear_gradient, recording, set_gradient};
 use crate::sys::inspect::inspect;
 use crate::sys::note::Note;
@@ -22,6 +23,8 @@ pub(super) struct Totals {
     /// How many losses were means, and how many were sums.
     pub means: f64,
     pub sums: f64,
+    /// How many were scaled.
+    pub scaled: f64,
 }
 
 impl Totals {
@@ -31,6 +34,7 @@ impl Totals {
             items: self.items + other.items,
             means: self.means + other.means,
             sums: self.sums + other.sums,
+            scaled: self.scaled + other.scaled,
         }
     }
 
@@ -82,8 +86,11 @@ impl ReplicaTensors {
         forward: impl FnOnce() -> Result<Loss>,
     ) -> Result<Outcome> {
         self.clear_gradients(layout)?;
-        let Loss { tensor, items } = forward()?;
+        let Loss { tensor, items, scale } = forward()?;
         for (position, entry) in layout.trainable() {
+            scale
+                .map_or(Ok(()), |_| expect_room(&entry.tensor))
+                .map_err(|error| error.at(&entry.path))?;
             if inspect(&self.leaves[position])?.has_gradient {
                 let message = "the closure has given it a gradient, which would count once for each replica: \
                                return the loss, and do not call `backward`";
@@ -95,6 +102,7 @@ impl ReplicaTensors {
             Some(_) => Totals { items: weight, means: 1.0, ..Totals::default() },
             None => Totals { sums: 1.0, ..Totals::default() },
         };
+        let totals = Totals { scaled: scale.map_or(0.0, |_| 1.0), ..totals };
         // A mean over nothing is NaN, and counts for nothing.
         if items == Some(0) {
             return Ok(Outcome { totals, used: Vec::new(), unit: None });
@@ -103,13 +111,13 @@ impl ReplicaTensors {
         // A sum over items could overflow half-precision gradients, so it is divided by a guess at the
         // step's items so far. When the guess is right, as it usually is, nothing is scaled afterwards.
         let guess = weight * part.of as f64 / part.rows as f64 * ranks as f64;
-        let unit = items.map_or(1.0, |_| earlier.items + guess);
+        let unit = items.map_or(1.0, |_| earlier.items + guess) / scale.unwrap_or(1.0);
         let buckets = match &mut self.buckets {
             Some(buckets) => buckets,
             none => none.insert(Buckets::new(layout, self.device.to_any(), ranks)?),
         };
         match part.replica {
-            0 if earlier.items > 0.0 => buckets.scale(earlier.divisor() / unit)?,
+            0 if earlier.items + earlier.sums > 0.0 => buckets.scale(earlier.divisor() / unit)?,
             0 => {}
             _ => buckets.zero()?,
         }

@@ -191,7 +191,7 @@ fn join(column: Vec<NodeMut<'_>>, axis: Option<usize>, memo: &mut Memo) -> Resul
         match node {
             NodeMut::Tensor(leaf) => tensors.push(leaf),
             NodeMut::Rows(rows) => lists.push(rows),
-            NodeMut::Mode(_) | NodeMut::LazyState(_) => {}
+            _ => {}
         }
     }
     match (&mut tensors[..], &mut lists[..]) {

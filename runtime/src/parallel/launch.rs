@@ -33,9 +33,14 @@ fn required<T: FromStr<Err: Display>>(name: &str) -> Result<T> {
 }
 
 pub(super) fn join(timeout: Duration) -> Result<(LaunchSettings, Option<Box<dyn Collective>>)> {
+    let place = place()?;
+    Ok((place, (place.size > 1).then(|| connect(place, timeout)).transpose()?))
+}
+
+pub(super) fn place() -> Result<LaunchSettings> {
     let size = variable("WORLD_SIZE")?.unwrap_or(1);
     if size == 1 {
-        return Ok((LaunchSettings { rank: 0, size, local_rank: 0 }, None));
+        return Ok(LaunchSettings { rank: 0, size, local_rank: 0 });
     }
     let rank = required("RANK")?;
     if rank >= size {
@@ -44,8 +49,7 @@ pub(super) fn join(timeout: Duration) -> Result<(LaunchSettings, Option<Box<dyn 
             format!("RANK={rank} is not below WORLD_SIZE={size}"),
         ));
     }
-    let place = LaunchSettings { rank, size, local_rank: variable("LOCAL_RANK")?.unwrap_or(0) };
-    Ok((place, Some(connect(place, timeout)?)))
+    Ok(LaunchSettings { rank, size, local_rank: variable("LOCAL_RANK")?.unwrap_or(0) })
 }
 
 #[cfg(not(feature = "distributed"))]

@@ -11,6 +11,7 @@ mod shards;
 // Processes, and what they exchange.
 mod collective;
 mod launch;
+mod random;
 #[cfg(feature = "distributed")]
 mod rendezvous;
 mod vote;
@@ -35,6 +36,7 @@ mod worker;
 pub use gather::{GatherFrom, Scatter};
 pub use items::Items;
 pub use loss::Loss;
+pub use random::RngState;
 pub use runner::{DataParallel, Failure};
 pub use scatter::{Divisible, ScatterTo};
 pub use world::World;

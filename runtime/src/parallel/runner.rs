@@ -121,9 +121,16 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             + Sync,
     {
         let (Accumulated { totals, used }, merged) = self.train(batch, loss, true)?;
-        if used.contains(&true)
-            && let Err(error) = optimizer.step(&mut self.model)
-        {
+        let stepped = if totals.scaled > 0.0 {
+            let message = "a scaled loss may overflow, and `step` would not skip that: call `backward`, \
+                           and then the scaler's `step`";
+            Err(Error::new(ErrorKind::Invalid, message))
+        } else if used.contains(&true) {
+            optimizer.step(&mut self.model)
+        } else {
+            Ok(())
+        };
+        if let Err(error) = stepped {
             // The step's own error is the one to report.
             let _ = merged.undo(&self.replicas.layout);
             return Err(error);

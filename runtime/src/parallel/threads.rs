@@ -55,12 +55,7 @@ impl ReplicaThreads {
                 error.within(format_args!("replica {replica}, on {device}, {verb}"))
             };
             let panicked = |payload: Box<dyn Any + Send>| {
-                let text = payload.downcast_ref::<String>().map(String::as_str);
-                let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-                Err(failed(
-                    "panicked",
-                    Error::new(Error::kind_in(text).unwrap_or(ErrorKind::Replica), text),
-                ))
+                Err(failed("panicked", Error::from_panic(&*payload)))
             };
             (
                 replica,

@@ -80,11 +80,11 @@ impl Replicas {
             return pass;
         }
         let flag = |set: bool| f64::from(u8::from(set));
-        let mut summary = [0.0; 19];
+        let mut summary = [0.0; 20];
         match &pass {
             Err(_) => summary[0] = 1.0,
             Ok(BatchResult {
-                totals: Totals { loss, items, means, sums },
+                totals: Totals { loss, items, means, sums, scaled },
                 rows,
                 used,
                 writes,
@@ -92,13 +92,13 @@ impl Replicas {
                 ..
             }) => {
                 let irregular = flag(used.contains(&false) || writes.changed.contains(&true));
-                let counts = [0.0, irregular, *rows, *loss, *items, *means, *sums];
+                let counts = [0.0, irregular, *rows, *loss, *items, *means, *sums, *scaled];
                 let layout = vote::of(&self.layout.description);
                 summary.copy_from_slice(&[&counts[..], &layout, &votes[0], &votes[1]].concat());
             }
         }
         world.begin(call, &mut summary)?;
-        let [failures, irregular, rows, loss, items, means, sums, ref votes @ ..] = summary;
+        let [failures, irregular, rows, loss, items, means, sums, scaled, ref votes @ ..] = summary;
         let mut pass = if failures > 0.0 { world.fail_together(pass)? } else { pass? };
         let [layout, values, progress] =
             [0, 4, 8].map(|at| vote::is_unanimous(&votes[at..at + 4], world.size()));
@@ -125,7 +125,7 @@ impl Replicas {
             flags.iter_mut().zip(ranks).for_each(|(set, ranks)| **set = ranks > 0.0);
             pass.leads = !has_rows[..world.rank()].contains(&true);
         }
-        Ok(BatchResult { totals: Totals { loss, items, means, sums }, rows, ..pass })
+        Ok(BatchResult { totals: Totals { loss, items, means, sums, scaled }, rows, ..pass })
     }
 
     /// Sums the gradients and merges the buffers. Ranks exchange their gradients only after the

@@ -9,7 +9,8 @@ use tch::Kind;
 use super::collective::{Collective, Reduction};
 use super::launch::{self, LaunchSettings};
 use super::scatter::{Divisible, Splitter, share};
-use super::vote;
+use super::{random, vote};
+use crate::checkpoint::SaveOptions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::parameters::Parameters;
 use crate::sys::inspect::inspect;
@@ -134,10 +135,22 @@ impl World {
     }
 
     /// Saves a value that is the same on all ranks, from rank 0. On every rank it returns once the
-    /// file is complete, or with rank 0's error.
+    /// file is complete, or with rank 0's error. A [`RngState`](crate::RngState) in it holds every
+    /// rank's generators.
     pub fn save(&self, value: &impl Parameters, path: impl AsRef<Path>) -> Result<()> {
+        self.save_with(value, path, &SaveOptions::new())
+    }
+
+    /// As [`save`](Self::save), with options.
+    pub fn save_with(
+        &self,
+        value: &impl Parameters,
+        path: impl AsRef<Path>,
+        options: &SaveOptions,
+    ) -> Result<()> {
         self.begin("`save`", &mut [])?;
-        self.fail_together(if self.rank() == 0 { value.save(path) } else { Ok(()) })
+        let save = || if self.rank() == 0 { value.save_with(path, options) } else { Ok(()) };
+        random::with_all_ranks(self, || self.fail_together(save()))
     }
 
     /// The first exchange of every call, which also sums a few `values`. It has one size, since Gloo
@@ -223,6 +236,19 @@ impl World {
     pub(super) fn broadcast(&self, tensor: &tch::Tensor, root: usize) -> Result<()> {
         let bytes = inspect(tensor)?.flat()?.f_view_dtype(Kind::Uint8)?;
         self.exchange(|collective| collective.broadcast(&bytes, root))
+    }
+
+    /// Each rank's `bytes`.
+    pub(super) fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let mut lengths = vec![0.0; self.size()];
+        lengths[self.rank()] = bytes.len() as f64;
+        self.add_up(&mut lengths)?;
+        let own =
+            |rank| if rank == self.rank() { bytes.into() } else { vec![0; lengths[rank] as usize] };
+        let all = tch::Tensor::f_from_slice(&Vec::from_iter((0..self.size()).flat_map(own)))?;
+        self.reduce(&[(&all, Reduction::Sum)])?;
+        let mut all = Vec::<u8>::try_from(all)?.into_iter();
+        Ok(lengths.iter().map(|&length| all.by_ref().take(length as usize).collect()).collect())
     }
 
     /// The text of the lowest rank that has one, with that rank.

@@ -16,6 +16,7 @@ pub use summary::Summary;
 pub use crate::moves::AnyLeaf;
 
 use crate::checkpoint::{self, Checkpoint, SaveOptions};
+use crate::dtype::Float;
 use crate::error::Result;
 use crate::sys::{autograd, inspect::inspect};
 use crate::tensor::{Parameter, Tensor};
@@ -276,6 +277,25 @@ pub trait Parameters: Tree {
         each_mode(self, |mode| *mode = Mode::Eval).expect(UNSWITCHED);
     }
 
+    /// Has each [`Stage`](crate::Stage) drop its activations and compute them again for the backward pass,
+    /// or keep them. The gradients are the same either way.
+    #[doc(alias("gradient_checkpointing_enable"))]
+    fn recompute_stages(&mut self, on: bool) -> Result<()> {
+        tree::each_stage(self, |choices| choices.recompute = on)
+    }
+
+    /// Has each [`Stage`](crate::Stage) compute in `T`, on a working copy of its weights, and give its results
+    /// the dtype that its inputs had. `AnyDType` ends that.
+    ///
+    /// It reaches the floats whose types leave their dtype to run time, as they do after
+    /// [`erase_dtypes`](crate::ToDevice::erase_dtypes).
+    fn set_stage_arithmetic<T: Float>(&mut self) -> Result<()>
+    where
+        Self: Sized,
+    {
+        tree::each_stage(self, |choices| choices.arithmetic = T::KIND)
+    }
+
     /// A table of the tensors' paths, shapes, dtypes, devices and ties, with totals. Print it.
     #[track_caller]
     fn summary(&self) -> Summary {
@@ -298,7 +318,7 @@ pub trait Parameters: Tree {
     where
         Self: Sized,
     {
-        checkpoint::save(table(self)?, path.as_ref(), options)
+        checkpoint::save(self, path.as_ref(), options)
     }
 
     /// Reads the parameters and buffers from a file of safetensors or of `torch.save`, an index of

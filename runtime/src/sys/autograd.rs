@@ -12,7 +12,7 @@ unsafe extern "C" {
     fn tt_gradient(tensor: *const C_tensor, out: *mut *mut C_tensor) -> Status;
     fn tt_set_gradient(tensor: *const C_tensor, gradient: *const C_tensor) -> Status;
     fn tt_bump_version(tensor: *const C_tensor) -> Status;
-    safe fn tt_enter_inference_mode() -> *mut c_void;
+    safe fn tt_enter_inference_mode(on: bool) -> *mut c_void;
     fn tt_leave_inference_mode(mode: *mut c_void);
 }
 
@@ -66,13 +66,20 @@ pub(crate) struct InferenceMode(*mut c_void);
 
 impl InferenceMode {
     pub fn enter() -> Self {
-        Self(tt_enter_inference_mode())
+        Self(tt_enter_inference_mode(true))
     }
+}
+
+/// Runs `body` outside inference mode, so that the tensors that it makes count their writes.
+pub(crate) fn with_versions<T>(body: impl FnOnce() -> T) -> T {
+    let records = is_recording();
+    let _outside = InferenceMode(tt_enter_inference_mode(false));
+    recording(records, body)
 }
 
 impl Drop for InferenceMode {
     fn drop(&mut self) {
-        // SAFETY: the pointer comes from `enter`, on this thread, and is freed only here.
+        // SAFETY: the pointer comes from the bridge, on this thread, and is freed only here.
         unsafe { tt_leave_inference_mode(self.0) }
     }
 }

@@ -16,14 +16,16 @@ pub(crate) mod autograd;
 pub(crate) mod backend;
 pub(crate) mod block;
 pub(crate) mod bytes;
+pub(crate) mod draws;
 pub(crate) mod exit;
 pub(crate) mod fused;
 pub(crate) mod generator;
 #[cfg(feature = "distributed")]
 pub(crate) mod group;
 pub(crate) mod inspect;
-pub(crate) mod link;
+pub(crate) mod many_rows;
 pub(crate) mod mapping;
+pub(crate) mod node;
 pub(crate) mod note;
 pub(crate) mod number;
 #[cfg(all(libtorch_cuda, target_os = "linux"))]
@@ -38,6 +40,7 @@ pub(crate) mod tensors;
 pub(crate) mod threads;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod trim;
+pub(crate) mod unrounded;
 
 use std::ffi::{CStr, c_char, c_void};
 

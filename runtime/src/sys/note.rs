@@ -35,6 +35,8 @@ pub(crate) struct Note {
     independent: AtomicBool,
     /// Its copies that have had a gradient since its own was last cleared.
     copies_with_gradient: Mutex<Vec<Arc<Note>>>,
+    /// See [`unrounded`](super::unrounded).
+    unrounded: Mutex<Option<tch::Tensor>>,
 }
 
 /// What data parallelism has made of a parameter's gradient.
@@ -103,6 +105,10 @@ impl Note {
         let message = "its gradient went to a copy, so it would not train: `to_device` and `to_dtype` \
                        make new parameters, and a forward pass needs `value_on` or `cast`";
         Err(Error::new(ErrorKind::Invalid, message))
+    }
+
+    pub(super) fn unrounded(&self) -> MutexGuard<'_, Option<tch::Tensor>> {
+        self.unrounded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn copies_with_gradient(&self) -> MutexGuard<'_, Vec<Arc<Self>>> {

@@ -18,7 +18,7 @@ fn names_stay<S: Shape, R: Shape>() -> Result<()> {
 /// All of these but the casts give a second handle on the same elements, and copy nothing.
 impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
     /// A second handle, of a type that the caller knows to be true.
-    fn alias<R: Shape, U: DType, E: Device>(&self) -> Tensor<R, U, E> {
+    pub(crate) fn alias<R: Shape, U: DType, E: Device>(&self) -> Tensor<R, U, E> {
         Tensor::assume(self.handle.tch.shallow_clone(), self.handle.device)
     }
 

@@ -1,13 +1,16 @@
 //! The functions behind the layers that work on batches of signals and images.
 
+use tch::Kind;
+
 use super::Tensor;
 use super::call::{OrPanic, apply, shape_error};
 use super::make::dims;
 use crate::device::Device;
 use crate::dtype::Float;
+use crate::error::Result;
 use crate::shape::length::saturate;
 use crate::shape::{Const, Dim, Dyn};
-use crate::sys::{autograd::mark_written, number};
+use crate::sys::{autograd::mark_written, number, unrounded};
 
 impl<B: Dim, C: Dim, L: Dim, T: Float, D: Device> Tensor<(B, C, L), T, D> {
     #[track_caller]
@@ -58,8 +61,9 @@ impl<B: Dim, C: Dim, H: Dim, W: Dim, T: Float, D: Device> Tensor<(B, C, H, W), T
         let inputs = [&self.handle, &weight.handle, &bias.handle, &mean.handle, &variance.handle];
         apply("batch_norm", &inputs, || {
             let [x, weight, bias, mean, variance] = inputs.map(|input| &input.tch);
-            let normalise = |mean, variance, training, momentum| {
-                let (weight, bias) = (Some(weight), Some(bias));
+            let normalise = |mean: &tch::Tensor, variance: &tch::Tensor, training, momentum| {
+                let [weight, bias] = [weight, bias].map(|one| one.f_to_kind(mean.f_kind()?));
+                let (weight, bias) = (Some(&weight?), Some(&bias?));
                 x.f_batch_norm(
                     weight,
                     bias,
@@ -79,12 +83,21 @@ impl<B: Dim, C: Dim, H: Dim, W: Dim, T: Float, D: Device> Tensor<(B, C, H, W), T
                                give a larger batch, or call `eval()`";
                 return Err(shape_error(message.into()));
             }
-            // Only an evaluation's backward pass reads the statistics. So this one gets aliases,
+            // Only an evaluation's backward pass reads the statistics. So this one gets aliases in at least `f32`,
             // which later writes do not outdate, and the originals are marked as written.
-            let aliases = (mean.f_data()?, variance.f_data()?);
-            let output = normalise(&aliases.0, &aliases.1, true, momentum)?;
-            mark_written(mean)?;
-            mark_written(variance)?;
+            let [wide_mean, wide_variance] = [mean, variance].map(|one| -> Result<_> {
+                let kind = if one.f_kind()? == Kind::Double { Kind::Double } else { Kind::Float };
+                Ok(unrounded::recall(one)?.f_data()?.f_to_kind(kind)?)
+            });
+            let aliases = [wide_mean?, wide_variance?];
+            let output = normalise(&aliases[0], &aliases[1], true, momentum)?;
+            for (original, alias) in [mean, variance].into_iter().zip(&aliases) {
+                if original.f_kind()? != alias.f_kind()? {
+                    original.f_data()?.f_copy_(alias)?;
+                    unrounded::remember(original, alias)?;
+                }
+                mark_written(original)?;
+            }
             drop(number::add_in_place(batches.as_tch(), 1.into())?);
             Ok(output)
         })

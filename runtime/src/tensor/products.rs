@@ -9,7 +9,7 @@ use crate::dtype::{DType, Float, Numeric};
 use crate::error::{Error, Result};
 use crate::shape::matmul::Matmul;
 use crate::shape::{Dim, LastAxis, Shape};
-use crate::sys::one_row;
+use crate::sys::{many_rows, one_row};
 
 /// Why `left` and `right` cannot be multiplied, in the compiler's words if it has some.
 #[cold]
@@ -85,10 +85,13 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
         let (x, w) = (self.as_tch(), weight.as_tch());
         let inputs = [&self.handle, &weight.handle, bias.map_or(&self.handle, |bias| &bias.handle)];
         apply("linear", &inputs[..2 + usize::from(bias.is_some())], || {
-            if let Some(result) = one_row::linear(x, w, bias.map(Tensor::as_tch))? {
-                return Ok(result);
+            let bias = bias.map(Tensor::as_tch);
+            for faster in [one_row::linear, many_rows::linear] {
+                if let Some(result) = faster(x, w, bias)? {
+                    return Ok(result);
+                }
             }
-            x.f_linear(w, bias.map(Tensor::as_tch)).map_err(|error| explain(x, &w.tr(), error))
+            x.f_linear(w, bias).map_err(|error| explain(x, &w.tr(), error))
         })
         .or_panic()
     }

@@ -31,7 +31,7 @@ mod views;
 pub(crate) use batch::read;
 pub(crate) use host::Source;
 pub(crate) use medium::Medium;
-pub(crate) use overflow::{can_overflow, overflowing};
+pub(crate) use overflow::{can_overflow, not_finite, numbers, overflowing};
 pub(crate) use overlap::sweep;
 pub(crate) use overwrite::{
     Overwrite, assign, assign_together, contradictions, overwrite, same_bits, without_repeats,

@@ -22,7 +22,7 @@ pub(crate) fn can_overflow(from: Kind, to: Kind) -> bool {
 
 /// The positions of those `tensors` that have an element which is not finite. It waits once for
 /// each device and dtype.
-pub(super) fn not_finite(tensors: &[tch::Tensor]) -> Result<Vec<usize>> {
+pub(crate) fn not_finite(tensors: &[tch::Tensor]) -> Result<Vec<usize>> {
     let mut groups = FxHashMap::<_, (Vec<usize>, Vec<_>)>::default();
     for (position, tensor) in tensors.iter().enumerate().filter(|(_, x)| x.numel() > 0) {
         let (positions, members) = groups.entry((tensor.device(), tensor.f_kind()?)).or_default();
@@ -39,7 +39,7 @@ pub(super) fn not_finite(tensors: &[tch::Tensor]) -> Result<Vec<usize>> {
 }
 
 /// The real numbers that `tensor` holds.
-pub(super) fn numbers(tensor: &tch::Tensor) -> Result<tch::Tensor> {
+pub(crate) fn numbers(tensor: &tch::Tensor) -> Result<tch::Tensor> {
     let tensor = tensor.f_detach()?;
     let dense = if tensor.is_sparse() { tensor.f_internal_values()? } else { tensor };
     Ok(if dense.is_complex() { dense.f_resolve_conj()?.f_view_as_real()? } else { dense })

@@ -47,6 +47,8 @@ pub(crate) enum Copying {
     Always,
     /// A leaf that is already in place is kept.
     IfNeeded,
+    /// The same, but a cache must be all the copy's own, not only those of its tensors that are converted.
+    ButCaches,
     /// A leaf that is not already in place is an error.
     Never,
 }
@@ -127,8 +129,8 @@ impl Policy for RequestPolicy<'_> {
             device = self.place(now, routed, [leaf.declared.placement, new.placement])?;
             let in_place = self.check_move(now, routed, device, raw)?;
             kind = self.new_kind(leaf, new, self.dtype(at, cx))?;
-            // A cache must be all the copy's own, not only those of its tensors that are converted.
-            let always = copying == Copying::Always || detached && at.transient;
+            let always =
+                copying == Copying::Always || copying == Copying::ButCaches && at.transient;
             keep = in_place && kind.is_none() && !always;
         }
         let destination = Destination { role: new.role, device, kind, keep, background, detached };

@@ -10,19 +10,35 @@ use std::marker::PhantomData;
 
 use super::custom::Leaf;
 use super::rows::Rows;
+use super::stored::{Storable, Stored};
 use super::{Context, Label, Node, NodeMut, Path, Rebuild, Tree, Visit, VisitMut};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 
-pub struct Field<'a, M>(Label, &'a dyn Tree<M>);
+pub enum Field<'a, M> {
+    Tree(Label, &'a dyn Tree<M>),
+    Stored(Label, &'a dyn Stored),
+}
 
 pub enum FieldMut<'a, 's, M> {
     Tree(Label, &'a mut (dyn Tree<M> + 's)),
     Rows(Label, &'a mut dyn Rows),
+    Stored(Label, &'a mut dyn Stored),
+}
+
+pub fn stored<M>(label: Label, field: &impl Storable) -> Field<'_, M> {
+    Field::Stored(label, field)
+}
+
+pub fn stored_mut<'a, 's, M>(label: Label, field: &'a mut impl Storable) -> FieldMut<'a, 's, M> {
+    FieldMut::Stored(label, field)
 }
 
 pub fn walk_fields<M>(fields: &[Field<'_, M>], at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
-    fields.iter().try_for_each(|Field(label, tree)| tree.walk(&at.field(*label)?, visit))
+    fields.iter().try_for_each(|field| match *field {
+        Field::Tree(label, tree) => tree.walk(&at.field(label)?, visit),
+        Field::Stored(label, value) => visit(&at.field(label)?, Node::Stored(value)),
+    })
 }
 
 pub fn walk_fields_mut<'a, 's: 'a, M: 'static, const N: usize>(
@@ -37,6 +53,9 @@ pub fn walk_fields_mut<'a, 's: 'a, M: 'static, const N: usize>(
                 visit.node(&at.field(label)?, NodeMut::Rows(rows))?
             }
             FieldMut::Rows(..) => {}
+            FieldMut::Stored(label, value) => {
+                visit.node(&at.field(label)?, NodeMut::Stored(value))?
+            }
         }
     }
     Ok(())
@@ -170,7 +189,7 @@ pub struct AsTree<M>(PhantomData<M>);
 
 impl<M> AsTree<M> {
     pub fn node(self, label: Label, field: &impl Tree<M>) -> Field<'_, M> {
-        Field(label, field)
+        Field::Tree(label, field)
     }
 
     pub fn node_mut<'a, 's>(
@@ -201,7 +220,7 @@ pub struct AsRows;
 
 impl AsRows {
     pub fn node<M>(self, label: Label, _: &impl Rows) -> Field<'_, M> {
-        Field(label, &())
+        Field::Tree(label, &())
     }
 
     pub fn node_mut<'a, 's, M>(

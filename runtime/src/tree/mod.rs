@@ -11,6 +11,7 @@
 //! | give a type a move of its own | [`Leaf`] |
 
 mod cells;
+mod choices;
 pub(crate) mod container;
 mod custom;
 pub(crate) mod field;
@@ -26,10 +27,12 @@ mod references;
 mod rows;
 pub(crate) mod skipped;
 mod standard;
+pub(crate) mod stored;
 mod table;
 pub(crate) mod ties;
 mod walk;
 
+pub(crate) use choices::{Choices, each_stage};
 pub(crate) use container::items;
 pub use container::{Container, Key, MapKey};
 pub use custom::{Leaf, LeafRequest};
@@ -41,7 +44,7 @@ pub(crate) use part::Selection;
 pub use path::Path;
 pub(crate) use path::{Batching, Label, Merge};
 pub(crate) use plain::{TensorFree, for_plain_types, for_rebuilt_types};
-pub(crate) use rebuild::{BatchPolicy, InferredTarget, Policy, with_same_tensors};
+pub(crate) use rebuild::{BatchPolicy, InferredTarget, Policy, rebuild_with, with_same_tensors};
 pub use rebuild::{Context, Rebuild, TypeChange};
 pub(crate) use references::require_writable;
 pub use table::TensorEntry;

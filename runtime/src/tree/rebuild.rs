@@ -96,9 +96,17 @@ pub(crate) trait BatchPolicy {
 
 /// A new value around further handles on the tensors of `source`.
 pub(crate) fn with_same_tensors<T: Rebuild<T>>(source: &T) -> Result<T> {
+    rebuild_with(source, None)
+}
+
+/// The same under another type, which must be true of those tensors. `batch` is shown each leaf.
+pub(crate) fn rebuild_with<A, B: Rebuild<A>>(
+    source: &A,
+    batch: Option<&dyn BatchPolicy>,
+) -> Result<B> {
     struct Stay;
     impl Policy for Stay {}
-    T::rebuild(source, &Path::ROOT, Context::new(&Stay, None))
+    B::rebuild(source, &Path::ROOT, Context::new(&Stay, batch))
 }
 
 /// What a rebuild carries down the tree. Only this crate can make one.

@@ -5,7 +5,8 @@ use std::any::{Any, type_name};
 use tch::Kind;
 
 use super::rows::Rows;
-use super::{LazyState, Mode, Path};
+use super::stored::Stored;
+use super::{Choices, LazyState, Mode, Path};
 use crate::device::{AnyDevice, Placement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::{self, AxisSpec};
@@ -109,6 +110,10 @@ pub enum Node<'a> {
     Custom { device: Option<AnyDevice>, bytes: usize },
     /// A layer's switch between training and evaluation.
     Mode,
+    /// A [`Stage`](crate::Stage), before its module.
+    Stage,
+    /// A plain value that checkpoints hold.
+    Stored(&'a dyn Stored),
     /// Anything that a [`Part`](super::Part) leaves out.
     Unselected,
 }
@@ -119,6 +124,10 @@ pub enum NodeMut<'a> {
     Tensor(LeafMut<'a>),
     /// A layer's switch between training and evaluation.
     Mode(&'a mut Mode),
+    /// How a [`Stage`](crate::Stage) runs.
+    Stage(&'a mut Choices),
+    /// A plain value that checkpoints hold.
+    Stored(&'a mut dyn Stored),
     /// Plain data with one item for each row of a batch.
     Rows(&'a mut dyn Rows),
     /// An optimizer's state, in place of its tensors.

@@ -12,6 +12,7 @@ mod round_trip;
 mod save_options;
 mod saving;
 mod shards;
+mod stored;
 mod support;
 mod ties;
 mod torch_save;

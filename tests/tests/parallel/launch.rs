@@ -49,7 +49,7 @@ fn free_port() -> String {
 }
 
 /// Makes `command` run the current test in a rank.
-fn as_rank<'a>(command: &'a mut Command, folder: &Path) -> &'a mut Command {
+pub fn as_rank<'a>(command: &'a mut Command, folder: &Path) -> &'a mut Command {
     let test = std::thread::current().name().unwrap().to_owned();
     command
         .args(["--exact", &test, "--nocapture"])

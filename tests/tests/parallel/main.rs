@@ -10,6 +10,7 @@ mod model;
 mod property;
 mod randomness;
 mod ranks;
+mod resuming;
 mod scatter;
 mod state;
 mod writes;

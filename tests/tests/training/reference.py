@@ -143,6 +143,53 @@ def norm_and_bias():
     write("norm-and-bias", {"x": x, "weight": weight, "bias": bias} | results)
 
 
+def scaler():
+    linear, rows = nn.Linear(4, 4), ramp(10, 4)
+    write("scaler-start", linear.state_dict() | {"x": rows})
+    optimizer = torch.optim.SGD(linear.parameters(), lr=1e7)
+    scaler, scales = torch.amp.GradScaler("cpu", init_scale=2.0**30, growth_interval=3), []
+    for step in range(12):
+        x = rows.clone()
+        if step in (3, 4):
+            x[-1] = 2e3
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            y = linear(x)
+        scaler.scale(y.float().square().mean() * 1e-8).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+    write("scaler-end", linear.state_dict() | {"scales": torch.tensor(scales).double()})
+
+
+def schedules():
+    def rates(make):
+        optimizer = torch.optim.SGD([nn.Parameter(ramp(1))], lr=0.3)
+        scheduler, found = make(optimizer), []
+        for _ in range(20):
+            found += scheduler.get_last_lr()
+            optimizer.step()
+            scheduler.step()
+        return torch.tensor(found, dtype=torch.float64)
+
+    kinds = torch.optim.lr_scheduler
+    makers = {
+        "constant": lambda o: kinds.ConstantLR(o, 1.0),
+        "linear": lambda o: kinds.LinearLR(o, 1.0, 0.1, 12),
+        "cosine": lambda o: kinds.CosineAnnealingLR(o, 19, 0.01),
+        "step": lambda o: kinds.StepLR(o, 6, 0.5),
+        "warm-up": lambda o: kinds.SequentialLR(
+            o, [kinds.LinearLR(o, 0.1, 1.0, 5), kinds.CosineAnnealingLR(o, 14)], [5]
+        ),
+        "from-zero": lambda o: kinds.SequentialLR(
+            o, [kinds.LambdaLR(o, lambda step: step / 4), kinds.LinearLR(o, 1.0, 0.0, 10)], [4]
+        ),
+    }
+    write("schedules", {name: rates(make) for name, make in makers.items()})
+
+
 hundred_steps(layers())
+scaler()
+schedules()
 layouts()
 norm_and_bias()

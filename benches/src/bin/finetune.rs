@@ -1,0 +1,110 @@
+//! The llama example's LoRA step on SmolLM2-135M, beside transformers with peft. With the argument `gpu`,
+//! on a card.
+
+use std::process::Command;
+use std::{env, fs, path::Path};
+
+use anyhow::{Context, Result};
+use typetorch::nn::Linear;
+use typetorch::prelude::*;
+use typetorch_benches::peer::{Peer, python};
+use typetorch_benches::smollm2::{load, tokens};
+use typetorch_benches::timing::{race, report, timed};
+use typetorch_examples::llama::{Finetune, Precision, Recipe};
+
+fn start(
+    folder: &Path,
+    device: AnyDevice,
+    dtype: Precision,
+    length: usize,
+    recompute: bool,
+) -> Result<Finetune> {
+    let mut model = match dtype {
+        Precision::Bf16 => load::<bf16>(folder, device)?.erase_dtypes(),
+        _ => load::<f32>(folder, device)?.erase_dtypes(),
+    };
+    model.recompute_stages(recompute)?;
+    let recipe = Recipe { dtype, lora: Some(8), batch: 1, length, seed: 0, lr: None, dropout: 0.0 };
+    Finetune::new(model, tokens(length), &recipe, 100, &[device])
+}
+
+fn peer(device: AnyDevice) -> Result<(Peer, std::path::PathBuf)> {
+    let peer = Peer::start(python(include_str!("../../peers/llama.py"))?.arg(device.to_string()))?;
+    peer.receive().map(|folder| (peer, folder))
+}
+
+fn peak_mib(process: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
+    let line = status.lines().find(|line| line.starts_with("VmHWM")).context("no peak")?;
+    Ok(line.split_whitespace().nth(1).context("no number")?.parse::<f64>()? / 1024.0)
+}
+
+/// Each side takes two recomputed steps in a new process.
+fn compare_peaks(dtype: &str) -> Result<()> {
+    let (peer, folder) = peer(Cpu.into())?;
+    (0..2).try_for_each(|_| peer.ask::<f64>(&format!("{dtype} recomputed 1024")).map(drop))?;
+    let theirs = peak_mib(&peer.id().to_string())?;
+    let ours: f64 =
+        Peer::start(Command::new(env::current_exe()?).args(["peak", dtype]).arg(folder))?
+            .receive()?;
+    let share = ours / theirs;
+    println!(
+        "  {dtype}, recomputed, 1024 tokens: peak {ours:.0} MiB against {theirs:.0} MiB, {share:.2} of peft's  target 0.60"
+    );
+    Ok(())
+}
+
+/// A step on two replicas of a small layer, beside frozen weights that it does not use.
+fn compare_frozen_sizes(device: AnyDevice) -> Result<()> {
+    let runner = |elements| {
+        let mut frozen = Parameter::new(Tensor::<(Dyn,), f32, _>::zeros_sized([elements], Cpu));
+        frozen.freeze("")?;
+        DataParallel::new((Linear::<64, 64, Cpu>::new(Cpu), frozen), [device, device])
+    };
+    let x = Tensor::<S2<8, 64>, f32, _>::randn(Cpu);
+    let [mut large, mut small] = [runner(1 << 28)?, runner(1)?].map(|mut parallel| {
+        let x = &x;
+        move || {
+            timed(|| parallel.backward(x, |_, model, x| Ok(Loss::sum(model.0.forward(&x).sum()))))
+        }
+    });
+    let [large, small] = race(200, [&mut large, &mut small])?;
+    report("replicas beside 1 GiB frozen", large, ("beside none", small), None);
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let arguments = Vec::from_iter(env::args().skip(1));
+    let precision = |name: &str| if name == "bf16" { Precision::Bf16 } else { Precision::F32 };
+    if let [_, dtype, folder] = &arguments[..] {
+        let mut run = start(folder.as_ref(), Cpu.into(), precision(dtype), 1024, true)?;
+        (0..2).try_for_each(|_| run.step().map(drop))?;
+        println!("{}", peak_mib("self")?);
+        return Ok(());
+    }
+    let device = if arguments == ["gpu"] { AnyDevice::Cuda(0) } else { AnyDevice::Cpu(0) };
+    println!("A LoRA step of rank 8 on one row, with SmolLM2-135M on {device}");
+    for dtype in ["f32", "bf16"] {
+        let (peer, folder) = peer(device)?;
+        for (work, length, target) in
+            [("kept", 64, 1.5), ("kept", 1024, 1.0), ("recomputed", 1024, 1.0)]
+        {
+            let mut run = start(&folder, device, precision(dtype), length, work == "recomputed")?;
+            let request = format!("{dtype} {work} {length}");
+            let runs = if length < 100 { 3 } else { 1 };
+            let [ours, theirs] =
+                race(runs, [&mut || timed(|| run.step()), &mut || peer.ask(&request)])?;
+            report(
+                &format!("{dtype}, {work}, {length} tokens"),
+                ours,
+                ("peft", theirs),
+                Some(target),
+            );
+        }
+        drop(peer);
+        if device.is_cpu() {
+            compare_peaks(dtype)?;
+        }
+    }
+    compare_frozen_sizes(device)
+}

@@ -1,0 +1,117 @@
+//! `llama finetune`.
+
+use std::io::{Write, stdout};
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use indicatif::ProgressBar;
+use typetorch::prelude::*;
+use typetorch_examples::llama::{Finetune, Precision, Pretrained, Recipe, WEIGHTS};
+
+/// Trains on a text, and prints each step's loss. It also runs under torchrun
+#[derive(Args)]
+pub struct Arguments {
+    /// The text to learn, in UTF-8
+    #[arg(long, value_name = "TEXT_FILE")]
+    data: PathBuf,
+
+    /// The steps of the whole schedule: a tenth of warm-up, and a cosine down to 0
+    #[arg(long, allow_negative_numbers = true)]
+    steps: usize,
+
+    /// A repository on huggingface.co, or a folder
+    #[arg(long, value_name = "REPO_OR_FOLDER", default_value = crate::DEFAULT_MODEL)]
+    model: String,
+
+    #[command(flatten)]
+    recipe: Recipe,
+
+    /// The devices that share each batch, such as cpu:0,cpu:1 [default: a GPU if there is one]
+    #[arg(long, value_name = "DEVICES", value_delimiter = ',', visible_alias = "device")]
+    replicas: Vec<AnyDevice>,
+
+    /// Computes activations again for the backward pass, to save memory
+    #[arg(long)]
+    recompute: bool,
+
+    /// Where to save the run and its result. A run that is there goes on
+    #[arg(long, value_name = "FOLDER")]
+    out: Option<PathBuf>,
+
+    /// Saves and exits once the run has taken K steps
+    #[arg(long, value_name = "K", requires = "out", allow_negative_numbers = true)]
+    stop_after: Option<usize>,
+
+    /// Also saves the run after each N steps
+    #[arg(long, value_name = "N", default_value = "100", allow_negative_numbers = true)]
+    save_every: std::num::NonZeroUsize,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<()> {
+        let (leads, path) = (World::join()?.rank() == 0, self.run_file()?);
+        let base = Pretrained::open(&self.model)?;
+        let mut run = self.start(&base)?;
+        if let Some(path) = path.as_ref().filter(|path| path.exists()) {
+            run.load(path, &base.name)?;
+            leads.then(|| eprintln!("resuming after step {} of {}", run.steps_taken(), self.steps));
+        }
+
+        let last = self.stop_after.unwrap_or(self.steps).min(self.steps);
+        let bar = if leads { ProgressBar::new(self.steps as u64) } else { ProgressBar::hidden() };
+        for step in run.steps_taken() + 1..=last {
+            let loss = run.step()?;
+            if let Some(path) =
+                path.as_ref().filter(|_| step % self.save_every == 0 || step == last)
+            {
+                run.save(path, &base.name)?;
+            }
+            bar.set_position(step as u64);
+            if leads {
+                bar.suspend(|| writeln!(stdout(), "step {step} loss {loss:.6}"))?;
+            }
+        }
+        bar.finish_and_clear();
+        self.out.iter().filter(|_| leads).try_for_each(|folder| run.export(&base, folder))
+    }
+
+    fn start(&self, base: &Pretrained) -> Result<Finetune> {
+        ensure!(
+            self.steps > 0 && self.stop_after != Some(0),
+            "--steps and --stop-after must be above 0"
+        );
+        ensure!(!base.has_adapters(), "{} holds adapters: give their base as --model", self.model);
+        let text = fs::read_to_string(&self.data)
+            .with_context(|| format!("cannot read {}", self.data.display()))?;
+        let text =
+            base.tokenizer.encode(&text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))?;
+        self.recipe.check(&base.config, text.len())?;
+
+        let devices =
+            if self.replicas.is_empty() { vec![select_device()] } else { self.replicas.clone() };
+        // Frozen weights are rounded once, and not at every step.
+        let mut model = match self.recipe.lora.map_or(Precision::F32, |_| self.recipe.dtype) {
+            Precision::F32 => base.load::<_, f32>(devices[0])?.erase_dtypes(),
+            Precision::Bf16 => base.load::<_, bf16>(devices[0])?.erase_dtypes(),
+            Precision::F16 => base.load::<_, f16>(devices[0])?.erase_dtypes(),
+        };
+        model.recompute_stages(self.recompute)?;
+        Finetune::new(model, text, &self.recipe, self.steps, &devices)
+    }
+
+    /// Where the run is saved, in a folder that holds no other weights.
+    fn run_file(&self) -> Result<Option<PathBuf>> {
+        let Some(folder) = &self.out else { return Ok(None) };
+        fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        let path = folder.join("run.safetensors");
+        let mut foreign = WEIGHTS.iter().chain(&["config.json"]).filter(|_| !path.exists());
+        if let Some(name) = foreign.find(|name| folder.join(name).exists()) {
+            bail!(
+                "{} has a {name} and no run: give another --out, so that it stays",
+                folder.display()
+            );
+        }
+        Ok(Some(path))
+    }
+}

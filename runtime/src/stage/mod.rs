@@ -1,0 +1,169 @@
+//! Stages: sub-modules whose dtype and use of memory are chosen apart from their code.
+
+mod conversion;
+mod inputs;
+mod recompute;
+mod weights;
+
+use std::cell::RefCell;
+use std::fmt;
+
+pub use inputs::{Inputs, Lend, Replayable};
+
+use self::conversion::Conversion;
+use crate::device::Device;
+use crate::dtype::Float;
+use crate::error::Result;
+use crate::moves::{Replicate, Rewrite, ToDevice};
+use crate::sys::autograd::is_recording;
+use crate::tree::{Choices, Context, Path, Rebuild, Tree, TypeChange, walks};
+
+/// A sub-module, such as a transformer's block, that is reached only inside [`run`](Self::run). It adds
+/// nothing to paths.
+///
+/// That is a plain call, until [`recompute_stages`](crate::Parameters::recompute_stages) or
+/// [`set_stage_arithmetic`](crate::Parameters::set_stage_arithmetic) gives it something to do.
+///
+/// ```
+/// use typetorch::{nn::Linear, prelude::*};
+///
+/// let mut blocks = [(); 3].map(|()| Stage::new(Linear::<8, 8, Cpu>::new(Cpu)));
+/// blocks.recompute_stages(true)?;
+///
+/// let mut x = Tensor::<S2<4, 8>, f32, _>::randn(Cpu);
+/// for block in &blocks {
+///     x = block.run(&x, |block, x| x + block.forward(x).relu().dropout(0.1, true))?;
+/// }
+/// x.sum().backward();
+/// # Ok::<(), typetorch::Error>(())
+/// ```
+///
+/// # Errors
+/// A stage that has something to do refuses a change to an input that was lent with `&`.
+#[doc(alias("checkpoint", "CheckpointWrapper"))]
+pub struct Stage<M> {
+    /// For the length of a call, working copies take the place of its tensors.
+    module: RefCell<M>,
+    choices: Choices,
+}
+
+impl<M> Stage<M> {
+    /// A stage that makes a plain call.
+    pub fn new(module: M) -> Self {
+        Self { module: RefCell::new(module), choices: Choices::default() }
+    }
+
+    /// A stage that computes its activations again for the backward pass.
+    pub fn recomputed(module: M) -> Self {
+        Self { choices: Choices { recompute: true, ..Choices::default() }, ..Self::new(module) }
+    }
+
+    /// The module itself.
+    pub fn into_inner(self) -> M {
+        self.module.into_inner()
+    }
+}
+
+impl<M: Replayable> Stage<M> {
+    /// Calls `forward` with the module and the [`inputs`](Inputs). It may return any tree.
+    ///
+    /// The backward pass may call it again, so it borrows nothing: give it each tensor as an input, and
+    /// `move` any setting into it.
+    #[inline]
+    pub fn run<X: Inputs, Y: ToDevice>(
+        &self,
+        inputs: X,
+        forward: impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Y + Send + Sync + 'static,
+    ) -> Result<Y> {
+        self.try_run(inputs, move |module, inputs| Ok(forward(module, inputs)))
+    }
+
+    /// As [`run`](Self::run), for a call that can fail, such as one that runs stages of its own.
+    #[inline]
+    pub fn try_run<X: Inputs, Y: ToDevice>(
+        &self,
+        mut inputs: X,
+        forward: impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Result<Y> + Send + Sync + 'static,
+    ) -> Result<Y> {
+        let conversion = Conversion::of(&self.choices);
+        // What a call leaves in a `&mut` input may need its activations, so those are kept.
+        let recomputes = self.choices.recompute && is_recording() && !inputs.is_mutable();
+        if conversion.is_none() && !recomputes {
+            return forward(&self.module.borrow(), inputs.lend());
+        }
+        let mut own = inputs.take(conversion)?;
+        let result = match recomputes {
+            true => recompute::run::<_, X, _>(conversion, &self.module, &mut own, forward),
+            false => call::<_, X, _>(conversion, &self.module, &mut own, &forward),
+        };
+        inputs.give_back(own);
+        result
+    }
+}
+
+/// One pass, with working copies of the weights and the inputs if there is a `conversion`.
+fn call<M: Replayable, X: Inputs, Y: ToDevice>(
+    conversion: Option<Conversion>,
+    module: &RefCell<M>,
+    inputs: &mut X::Own,
+    forward: &impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Result<Y>,
+) -> Result<Y> {
+    let checked = |inputs: &mut X::Own| {
+        let before = inputs::fingerprint::<X>(inputs)?;
+        let result = forward(&module.borrow(), X::lend_own(inputs))?;
+        inputs::expect_unchanged::<X>(inputs, before).map(|()| result)
+    };
+    let Some(conversion) = conversion else { return checked(inputs) };
+    let (mut converted, of_inputs) = conversion.of_activations(inputs)?;
+    let outcome = weights::lend(module, conversion, || checked(&mut converted));
+    *inputs = converted;
+    let (result, of_weights) = outcome?;
+    conversion.back_to(of_inputs.or(of_weights)).of_results(&result)
+}
+
+impl<W, M: Tree<W>> Tree<W> for Stage<M> {
+    walks! {
+        |self, at, visit|
+        {
+            Tree::<W>::walk(&self.choices, at, visit)?;
+            self.module.borrow().walk(at, visit)
+        },
+        {
+            Tree::<W>::walk_mut(&mut self.choices, at, visit)?;
+            self.module.get_mut().walk_mut(at, visit)
+        }
+    }
+}
+
+impl<A, B: Rebuild<A>> Rebuild<Stage<A>> for Stage<B> {
+    const CHANGE: TypeChange = B::CHANGE;
+
+    fn rebuild(source: &Stage<A>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
+        let module = RefCell::new(B::rebuild(&source.module.borrow(), at, cx)?);
+        Ok(Self { module, choices: Choices::rebuild(&source.choices, at, cx)? })
+    }
+}
+
+impl<M: ToDevice> ToDevice for Stage<M> {
+    type On<D: Device> = Stage<M::On<D>>;
+    type As<T: Float> = Stage<M::As<T>>;
+    type DeviceList<Rest> = M::DeviceList<Rest>;
+}
+
+impl<M: ToDevice> Replicate for Stage<M> {}
+
+impl<R, A: Rewrite<R, B>, B> Rewrite<R, Stage<B>> for Stage<A> {
+    type Out = Stage<A::Out>;
+}
+
+impl<M> From<M> for Stage<M> {
+    fn from(module: M) -> Self {
+        Self::new(module)
+    }
+}
+
+impl<M: fmt::Debug> fmt::Debug for Stage<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stage").field(&*self.module.borrow()).field(&self.choices).finish()
+    }
+}

@@ -16,7 +16,8 @@ pages! {
     devices: "devices", "Choosing a device, finding a lost GPU, feeding, freeing and serving.";
     parameters: "parameters", "Paths, freezing, clipping and summaries.";
     checkpoints: "checkpoints", "Saving and loading safetensors.";
-    training: "training", "Layers and optimizers.";
+    training: "training", "Layers, optimizers, schedules, mixed precision, adapters and resuming.";
+    stages: "stages", "Recomputation, and a block's own dtype.";
     parallel: "parallel", "Scatter, gather, replicas and `torchrun`.";
     from_tch: "from-tch", "Taking a tch model across.";
     performance: "performance", "Every measured figure, with its method.";

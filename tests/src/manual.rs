@@ -25,6 +25,7 @@ pages! {
     from_tch: "docs/from-tch.md",
     parallel: "docs/parallel.md",
     parameters: "docs/parameters.md",
+    stages: "docs/stages.md",
     tensors: "docs/tensors.md",
     tour: "docs/tour.md",
     trees: "docs/trees.md",

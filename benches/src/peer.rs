@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::{env, error::Error, str::FromStr};
+use std::{env, error::Error, fmt::Display, fs, str::FromStr};
 
 use anyhow::{Context, Result};
 
@@ -15,6 +15,13 @@ pub fn python(script: &str) -> Result<Command> {
     let mut command = Command::new(env::var_os("TYPETORCH_PYTHON").context("run `make bench`")?);
     command.args(["-c", script]);
     Ok(command)
+}
+
+/// The most memory that a `process`, or `self`, has had, in MiB.
+pub fn peak_mib(process: impl Display) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
+    let line = status.lines().find(|line| line.starts_with("VmHWM")).context("no peak")?;
+    Ok(line.split_whitespace().nth(1).context("no number")?.parse::<f64>()? / 1024.0)
 }
 
 impl Peer {

@@ -24,6 +24,15 @@ template <typename Body> char *guarded(Body &&body) noexcept {
   }
 }
 
+// The other way: throws the message that a callback of Rust's has returned, if it has.
+inline void rethrow(char *message) {
+  std::unique_ptr<char, decltype(&free)> owned(message, &free);
+  TORCH_CHECK(!message, message);
+}
+
+// Frees the origin of a hollow storage, and so tells such a storage from any other.
+void release_origin(void *origin);
+
 // Each struct that Rust repeats has the same assertions on its layout on both sides.
 
 // `sys::RawDevice`: the numbers are those of `c10::DeviceType`.

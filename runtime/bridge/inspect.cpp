@@ -30,6 +30,7 @@ struct RawMeta {
   bool has_gradient;
   bool cut_off;
   bool inference;
+  bool hollow;
 };
 static_assert(sizeof(RawMeta) == 112 && offsetof(RawMeta, note) == 24 && offsetof(RawMeta, sizes) == 40 &&
               offsetof(RawMeta, rank) == 56 && offsetof(RawMeta, storage_bytes) == 80 && offsetof(RawMeta, version) == 88 &&
@@ -69,7 +70,8 @@ extern "C" char *tt_inspect(const at::Tensor *tensor, RawMeta *out) {
       c10::StorageImpl *storage = impl->unsafe_storage().unsafeGetStorageImpl();
       out->storage = storage;
       out->storage_bytes = storage->nbytes();
-      out->data = const_cast<void *>(impl->data());
+      out->hollow = storage->_mutable_data_ptr_no_checks().get_deleter() == &release_origin;
+      if (!out->hollow) out->data = const_cast<void *>(impl->data());
       out->strides = impl->strides().data();
       out->offset = impl->storage_offset();
       out->dense = impl->is_non_overlapping_and_dense();

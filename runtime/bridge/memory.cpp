@@ -49,7 +49,7 @@ extern "C" char *tt_alias(const c10::TensorImpl *impl, int8_t scalar_type, int64
 extern "C" bool tt_holds(const c10::TensorImpl *impl, uintptr_t start, size_t len) noexcept {
   const c10::Storage &storage = impl->unsafe_storage();
   if (!storage || !storage.device().is_cpu()) return false;
-  auto first = reinterpret_cast<uintptr_t>(storage.data());
+  auto first = reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get());
   return first && first <= start && start + len <= first + storage.nbytes();
 }
 

@@ -48,13 +48,13 @@ struct Rule : torch::CustomClassHolder {
 };
 
 // Autograd passes over an argument that is no tensor and no list of them.
-struct Call {
+struct Arguments {
   variable_list saved, outputs;
   c10::intrusive_ptr<Rule> rule;
 };
 
 struct Typetorch : torch::autograd::Function<Typetorch> {
-  static variable_list forward(AutogradContext *context, at::TensorList, const Call *call) {
+  static variable_list forward(AutogradContext *context, at::TensorList, const Arguments *call) {
     // An output that the loss does not use must pass on no gradient, and not one of zeros.
     context->set_materialize_grads(false);
     context->save_for_backward(call->saved);
@@ -66,9 +66,7 @@ struct Typetorch : torch::autograd::Function<Typetorch> {
     const Rule &rule = static_cast<Rule &>(*context->saved_data["rule"].toCapsule());
     // A node that has saved nothing serves any number of backward passes.
     variable_list saved = rule.saves ? context->get_saved_variables() : variable_list(), results(rule.inputs);
-    std::unique_ptr<char, void (*)(void *)> failure(
-        rule.backward(rule.state.get(), Lent(saved), Lent(gradients), Lent(results)), std::free);
-    TORCH_CHECK(!failure, failure.get());
+    rethrow(rule.backward(rule.state.get(), Lent(saved), Lent(gradients), Lent(results)));
     results.emplace_back();
     return results;
   }
@@ -78,7 +76,7 @@ struct Typetorch : torch::autograd::Function<Typetorch> {
 extern "C" char *tt_attach_node(List inputs, List saved, List outputs, void *state, void (*release)(void *),
                                 Backward backward) {
   return guarded([&] {
-    Call call{saved, outputs, c10::make_intrusive<Rule>(state, release, backward, inputs.count, saved.count > 0)};
+    Arguments call{saved, outputs, c10::make_intrusive<Rule>(state, release, backward, inputs.count, saved.count > 0)};
     variable_list linked = Typetorch::apply(at::TensorList(variable_list(inputs)), &call);
     for (size_t i = 0; i < outputs.count; ++i)
       TORCH_CHECK(linked[i].is_same(call.outputs[i]), "autograd made a copy of its own");

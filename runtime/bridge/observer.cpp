@@ -1,5 +1,6 @@
-// Tells Rust about each operation of a thread, before it runs.
+// Tells Rust about each operation of a thread before it runs, and lets Rust answer in its place.
 #include "bridge.h"
+#include "call.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
@@ -13,9 +14,30 @@ using Observer = void (*)(const char *name, bool random, const void *const *stor
 // libtorch keeps this key for libraries outside it, and gives it no kernel.
 constexpr c10::DispatchKey KEY = c10::DispatchKey::DeferredInit;
 
+// It leaves `result` undefined to have the call run.
+using Recorder = char *(*)(const Call *call, bool random, bool gives_one_tensor, at::Tensor *result);
+
 static thread_local Observer observer = nullptr;
+static thread_local Recorder recorder = nullptr;
+
+// Whether the recorder has put a result in the place of the arguments. It is shown no call that makes a view.
+static bool record(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
+  const auto &results = op.schema().returns();
+  auto is_view = [](const c10::Argument &result) { return result.alias_info() && !result.alias_info()->isWrite(); };
+  if (std::ranges::any_of(results, is_view) || op.hasTag(at::Tag::inplace_view)) return false;
+  Call call{op, torch::jit::last(stack, op.schema().arguments().size()).vec()};
+  at::Tensor result;
+  c10::impl::ExcludeDispatchKeyGuard unobserved(KEY);
+  bool gives_one_tensor = results.size() == 1 && results[0].type()->kind() == c10::TypeKind::TensorType;
+  rethrow(recorder(&call, op.hasTag(at::Tag::nondeterministic_seeded), gives_one_tensor, &result));
+  if (!result.defined()) return false;
+  torch::jit::drop(stack, call.arguments.size());
+  stack.emplace_back(std::move(result));
+  return true;
+}
 
 static void observe(const c10::OperatorHandle &op, c10::DispatchKeySet keys, torch::jit::Stack *stack) {
+  if (recorder && record(op, *stack)) return;
   if (observer) {
     c10::SmallVector<const void *, 8> storages;
     auto note = [&](const c10::IValue &value) {
@@ -42,6 +64,11 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) { library.fallback(torch::CppFuncti
 
 // Sets or removes this thread's observer, and returns the one that it had.
 extern "C" Observer tt_swap_observer(Observer next) noexcept {
-  c10::impl::tls_set_dispatch_key_included(KEY, next != nullptr);
+  c10::impl::tls_set_dispatch_key_included(KEY, next || recorder);
   return std::exchange(observer, next);
+}
+
+extern "C" Recorder tt_swap_recorder(Recorder next) noexcept {
+  c10::impl::tls_set_dispatch_key_included(KEY, next || observer);
+  return std::exchange(recorder, next);
 }

@@ -35,3 +35,10 @@ extern "C" char *tt_storages(const at::Tensor *tensor, Storage *out) {
     }
   });
 }
+
+// A handle that keeps no elements alive.
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+extern "C" WeakTensor *tt_downgrade(const at::Tensor *tensor) noexcept { return new WeakTensor(tensor->getIntrusivePtr()); }
+extern "C" at::Tensor *tt_upgrade(const WeakTensor *weak) noexcept { return new at::Tensor(weak->lock()); }
+extern "C" void tt_free_weak(WeakTensor *weak) noexcept { delete weak; }

@@ -24,6 +24,7 @@ mod select;
 
 // The leaves.
 mod deferred;
+mod outline;
 mod tensor;
 
 // Models as trees, and the engine that copies their leaves.
@@ -38,6 +39,9 @@ pub mod parameters;
 pub mod prefetch;
 pub mod serve;
 mod stage;
+
+// Where a model's stages run and rest.
+mod plan;
 
 // Layers and optimizers, and the way in from plain tch.
 pub mod interop;
@@ -56,9 +60,11 @@ pub use moves::{
     Convert, DeviceOf, DevicesOf, Footprint, OnDevice, Rejected, Replicate, ToDevice, WorkingCopy,
     convert,
 };
+pub use outline::outline;
 pub use parallel::{DataParallel, Failure, Items, Loss, RngState, Scatter, World};
 #[doc(inline)]
 pub use parameters::Parameters;
+pub use plan::{Budgets, Place, Plan};
 pub use prefetch::Batches;
 pub use select::*;
 pub use serve::Shared;

@@ -22,4 +22,5 @@ pub use crate::{Convert, DeviceOf, DevicesOf, Mode, Parameters, Replicate, Stage
 pub use crate::{Checkpoint, RngState};
 
 // Several devices.
+pub use crate::{Budgets, Place, Plan, outline};
 pub use crate::{DataParallel, Loss, Scatter, World};

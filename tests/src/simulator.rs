@@ -10,6 +10,7 @@ use typetorch::{AnyDevice, tch};
 pub struct Simulator {
     counter: unsafe extern "C" fn(*const c_char) -> usize,
     reset_counters: extern "C" fn(),
+    take_peak: extern "C" fn(usize) -> usize,
     has_context: extern "C" fn(usize) -> bool,
     use_stream: extern "C" fn(usize, usize),
     record_stream: unsafe extern "C" fn(*const c_void),
@@ -39,6 +40,7 @@ impl Simulator {
             Some(Self {
                 counter: function(c"simcuda_counter")?,
                 reset_counters: function(c"simcuda_reset_counters")?,
+                take_peak: function(c"simcuda_take_peak")?,
                 has_context: function(c"simcuda_has_context")?,
                 use_stream: function(c"simcuda_use_stream")?,
                 record_stream: function(c"simcuda_record_stream")?,
@@ -55,6 +57,11 @@ impl Simulator {
     /// Sets all counters to 0.
     pub fn reset_counters(self) {
         (self.reset_counters)();
+    }
+
+    /// The most bytes that tensors have had on `card` since the last call.
+    pub fn take_peak(self, card: AnyDevice) -> u64 {
+        (self.take_peak)(index(card)) as u64
     }
 
     /// Whether anything has started a context on `card`.

@@ -2,15 +2,15 @@
 //! on a card.
 
 use std::process::Command;
-use std::{env, fs, path::Path};
+use std::{env, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use typetorch::nn::Linear;
 use typetorch::prelude::*;
-use typetorch_benches::peer::{Peer, python};
+use typetorch_benches::peer::{Peer, peak_mib, python};
 use typetorch_benches::smollm2::{load, tokens};
 use typetorch_benches::timing::{race, report, timed};
-use typetorch_examples::llama::{Finetune, Precision, Recipe};
+use typetorch_examples::llama::{Finetune, Hardware, Precision, Recipe};
 
 fn start(
     folder: &Path,
@@ -19,13 +19,12 @@ fn start(
     length: usize,
     recompute: bool,
 ) -> Result<Finetune> {
-    let mut model = match dtype {
+    let model = match dtype {
         Precision::Bf16 => load::<bf16>(folder, device)?.erase_dtypes(),
         _ => load::<f32>(folder, device)?.erase_dtypes(),
     };
-    model.recompute_stages(recompute)?;
     let recipe = Recipe { dtype, lora: Some(8), batch: 1, length, seed: 0, lr: None, dropout: 0.0 };
-    Finetune::new(model, tokens(length), &recipe, 100, &[device])
+    Finetune::new(model, tokens(length), &recipe, 100, Hardware::Replicas(&[device]), recompute)
 }
 
 fn peer(device: AnyDevice) -> Result<(Peer, std::path::PathBuf)> {
@@ -33,17 +32,36 @@ fn peer(device: AnyDevice) -> Result<(Peer, std::path::PathBuf)> {
     peer.receive().map(|folder| (peer, folder))
 }
 
-fn peak_mib(process: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
-    let line = status.lines().find(|line| line.starts_with("VmHWM")).context("no peak")?;
-    Ok(line.split_whitespace().nth(1).context("no number")?.parse::<f64>()? / 1024.0)
+fn precision(dtype: &str) -> Precision {
+    if dtype == "bf16" { Precision::Bf16 } else { Precision::F32 }
+}
+
+fn multiplies_bf16() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    true
+}
+
+fn compare_steps(
+    peer: &Peer,
+    folder: &Path,
+    device: AnyDevice,
+    dtype: &str,
+    (work, length, target): (&str, usize, f64),
+) -> Result<()> {
+    let mut run = start(folder, device, precision(dtype), length, work == "recomputed")?;
+    let (request, runs) = (format!("{dtype} {work} {length}"), if length < 100 { 3 } else { 1 });
+    let [ours, theirs] = race(runs, [&mut || timed(|| run.step()), &mut || peer.ask(&request)])?;
+    report(&format!("{dtype}, {work}, {length} tokens"), ours, ("peft", theirs), Some(target));
+    Ok(())
 }
 
 /// Each side takes two recomputed steps in a new process.
 fn compare_peaks(dtype: &str) -> Result<()> {
     let (peer, folder) = peer(Cpu.into())?;
     (0..2).try_for_each(|_| peer.ask::<f64>(&format!("{dtype} recomputed 1024")).map(drop))?;
-    let theirs = peak_mib(&peer.id().to_string())?;
+    let theirs = peak_mib(peer.id())?;
     let ours: f64 =
         Peer::start(Command::new(env::current_exe()?).args(["peak", dtype]).arg(folder))?
             .receive()?;
@@ -75,7 +93,6 @@ fn compare_frozen_sizes(device: AnyDevice) -> Result<()> {
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(env::args().skip(1));
-    let precision = |name: &str| if name == "bf16" { Precision::Bf16 } else { Precision::F32 };
     if let [_, dtype, folder] = &arguments[..] {
         let mut run = start(folder.as_ref(), Cpu.into(), precision(dtype), 1024, true)?;
         (0..2).try_for_each(|_| run.step().map(drop))?;
@@ -85,21 +102,17 @@ fn main() -> Result<()> {
     let device = if arguments == ["gpu"] { AnyDevice::Cuda(0) } else { AnyDevice::Cpu(0) };
     println!("A LoRA step of rank 8 on one row, with SmolLM2-135M on {device}");
     for dtype in ["f32", "bf16"] {
-        let (peer, folder) = peer(device)?;
-        for (work, length, target) in
-            [("kept", 64, 1.5), ("kept", 1024, 1.0), ("recomputed", 1024, 1.0)]
-        {
-            let mut run = start(&folder, device, precision(dtype), length, work == "recomputed")?;
-            let request = format!("{dtype} {work} {length}");
-            let runs = if length < 100 { 3 } else { 1 };
-            let [ours, theirs] =
-                race(runs, [&mut || timed(|| run.step()), &mut || peer.ask(&request)])?;
-            report(
-                &format!("{dtype}, {work}, {length} tokens"),
-                ours,
-                ("peft", theirs),
-                Some(target),
+        if dtype == "bf16" && device.is_cpu() && !multiplies_bf16() {
+            println!(
+                "  bf16, kept, 1024 tokens: left out, since a step of peft takes minutes on this processor"
             );
+            let (peer, folder) = peer(device)?;
+            compare_steps(&peer, &folder, device, dtype, ("kept", 64, 1.5))?;
+            continue;
+        }
+        let (peer, folder) = peer(device)?;
+        for work in [("kept", 64, 1.5), ("kept", 1024, 1.0), ("recomputed", 1024, 1.0)] {
+            compare_steps(&peer, &folder, device, dtype, work)?;
         }
         drop(peer);
         if device.is_cpu() {

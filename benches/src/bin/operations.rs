@@ -81,6 +81,8 @@ fn main() {
         || x.embedding(&labels),
         || tch::Tensor::embedding(a, l, -1, false, false),
     );
+    let stage = Stage::new(y.clone());
+    compare("add, in a plain stage", || stage.run(&x, |y, x| x + y), || a + b);
     compare("cast", || x.cast::<f64>(), || a.to_kind(Kind::Double));
     compare("mse_loss", || x.mse_loss(&y), || a.mse_loss(b, Reduction::Mean));
     compare(

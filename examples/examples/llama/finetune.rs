@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use indicatif::ProgressBar;
 use typetorch::prelude::*;
-use typetorch_examples::llama::{Finetune, Precision, Pretrained, Recipe, WEIGHTS};
+use typetorch_examples::llama::{Finetune, Hardware, Pretrained, Recipe, WEIGHTS};
 
 /// Trains on a text, and prints each step's loss. It also runs under torchrun
 #[derive(Args)]
@@ -31,6 +31,10 @@ pub struct Arguments {
     #[arg(long, value_name = "DEVICES", value_delimiter = ',', visible_alias = "device")]
     replicas: Vec<AnyDevice>,
 
+    /// Spreads a model that no device can hold: `auto`, or budgets such as cuda:0=20GiB,cpu=64GiB
+    #[arg(long, value_name = "BUDGETS", conflicts_with = "replicas")]
+    spread: Option<Budgets>,
+
     /// Computes activations again for the backward pass, to save memory
     #[arg(long)]
     recompute: bool,
@@ -53,6 +57,7 @@ impl Arguments {
         let (leads, path) = (World::join()?.rank() == 0, self.run_file()?);
         let base = Pretrained::open(&self.model)?;
         let mut run = self.start(&base)?;
+        run.plan().inspect(|plan| eprintln!("{plan}"));
         if let Some(path) = path.as_ref().filter(|path| path.exists()) {
             run.load(path, &base.name)?;
             leads.then(|| eprintln!("resuming after step {} of {}", run.steps_taken(), self.steps));
@@ -88,16 +93,16 @@ impl Arguments {
             base.tokenizer.encode(&text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))?;
         self.recipe.check(&base.config, text.len())?;
 
+        let start = |model, hardware| {
+            Finetune::new(model, text, &self.recipe, self.steps, hardware, self.recompute)
+        };
+        if let Some(budgets) = &self.spread {
+            let model = outline(|| base.load_for(&self.recipe, AnyDevice::Cpu(0)))?;
+            return start(model, Hardware::Spread(budgets));
+        }
         let devices =
             if self.replicas.is_empty() { vec![select_device()] } else { self.replicas.clone() };
-        // Frozen weights are rounded once, and not at every step.
-        let mut model = match self.recipe.lora.map_or(Precision::F32, |_| self.recipe.dtype) {
-            Precision::F32 => base.load::<_, f32>(devices[0])?.erase_dtypes(),
-            Precision::Bf16 => base.load::<_, bf16>(devices[0])?.erase_dtypes(),
-            Precision::F16 => base.load::<_, f16>(devices[0])?.erase_dtypes(),
-        };
-        model.recompute_stages(self.recompute)?;
-        Finetune::new(model, text, &self.recipe, self.steps, &devices)
+        start(base.load_for(&self.recipe, devices[0])?, Hardware::Replicas(&devices))
     }
 
     /// Where the run is saved, in a folder that holds no other weights.

@@ -31,6 +31,10 @@ pub struct Arguments {
     #[arg(long)]
     device: Option<AnyDevice>,
 
+    /// Spreads a model that no device can hold: `auto`, or budgets such as cuda:0=20GiB,cpu=64GiB
+    #[arg(long, value_name = "BUDGETS", conflicts_with = "device")]
+    spread: Option<Budgets>,
+
     /// Draws tokens at this temperature [default: 0, the most likely token; 1 with --top-p]
     #[arg(long, allow_negative_numbers = true)]
     temperature: Option<f64>,
@@ -63,22 +67,30 @@ impl Arguments {
 
         let (pretrained, sampling) =
             (Pretrained::open(&self.model)?, Sampling { temperature, top_p });
-        let device = self.device.unwrap_or_else(select_device);
         match self.dtype {
-            Precision::F32 => self.print::<f32>(&pretrained, &pretrained.load(device)?, sampling),
-            Precision::Bf16 => self.print::<bf16>(&pretrained, &pretrained.load(device)?, sampling),
+            Precision::F32 => self.print::<f32>(&pretrained, sampling),
+            Precision::Bf16 => self.print::<bf16>(&pretrained, sampling),
         }
     }
 
-    fn print<T: Float>(
+    fn load<T: Float>(
         &self,
         pretrained: &Pretrained,
-        model: &Llama<AnyDevice, T>,
-        sampling: Sampling,
-    ) -> Result<()> {
+        length: usize,
+    ) -> Result<Llama<AnyDevice, T>> {
+        let Some(budgets) = &self.spread else {
+            return pretrained.load(self.device.unwrap_or_else(select_device));
+        };
+        let mut model = outline(|| pretrained.load(AnyDevice::Cpu(0)))?;
+        eprintln!("{}", model.spread_to_generate(budgets, length, self.tokens)?);
+        Ok(model)
+    }
+
+    fn print<T: Float>(&self, pretrained: &Pretrained, sampling: Sampling) -> Result<()> {
         use std::hash::{BuildHasher, RandomState};
-        manual_seed(self.seed.unwrap_or_else(|| RandomState::new().hash_one(())));
         let prompt = pretrained.tokenizer.encode(&self.prompt)?;
+        let model = self.load::<T>(pretrained, prompt.len())?;
+        manual_seed(self.seed.unwrap_or_else(|| RandomState::new().hash_one(())));
         let (length, mut times) = (prompt.len(), vec![Instant::now()]);
         let goes_on = |token: &Result<u32>| {
             !token.as_ref().is_ok_and(|id| pretrained.config.eos_token_id.contains(id))

@@ -10,7 +10,8 @@ use typetorch::optim::{AdamW, LossScaler, Schedule};
 use typetorch::prelude::*;
 
 use super::recipe::{Reading, hash};
-use super::{Llama, Precision, Recipe};
+use super::runner::Runner;
+use super::{Hardware, Llama, Precision, Recipe};
 
 /// A Llama whose devices and dtype are chosen at run time.
 pub type AnyLlama = Llama<AnyDevice, AnyDType>;
@@ -20,7 +21,7 @@ pub(super) const ADAPTERS: &str = "**.lora_*";
 
 /// A fine-tune under way.
 pub struct Finetune {
-    parallel: DataParallel<AnyLlama>,
+    runner: Runner,
     state: State,
     pub(super) recipe: Recipe,
     schedule: Schedule,
@@ -46,7 +47,8 @@ impl Finetune {
         text: Vec<u32>,
         recipe: &Recipe,
         steps: usize,
-        devices: &[AnyDevice],
+        hardware: Hardware<'_>,
+        recompute: bool,
     ) -> Result<Self> {
         recipe.check(&model.config, text.len())?;
         model.expect_known(&text)?;
@@ -62,8 +64,8 @@ impl Finetune {
             (None, Precision::F16) => model.set_stage_arithmetic::<f16>()?,
             (None, Precision::F32) => {}
         }
-        let parallel = DataParallel::new(model, devices)?;
-        let trained = parallel.model().part(trained(recipe))?;
+        let runner = Runner::new(model, hardware, [recipe.batch, recipe.length], recompute)?;
+        let trained = runner.model().part(trained(recipe))?;
         let state = State {
             optimizer: AdamW::builder(recipe.rate()).weight_decay(0.0).build(&trained)?,
             scaler: LossScaler::new().enabled(recipe.dtype == Precision::F16),
@@ -73,20 +75,18 @@ impl Finetune {
         };
         let warm_up = steps / 10;
         let schedule = Schedule::cosine(recipe.rate(), 0.0, steps - warm_up).after_warm_up(warm_up);
-        Ok(Self { parallel, state, recipe: recipe.clone(), schedule, text })
+        Ok(Self { runner, state, recipe: recipe.clone(), schedule, text })
     }
 
     /// Takes one step, and returns the loss of the whole job's batch.
     pub fn step(&mut self) -> Result<f64> {
-        let Self { parallel, state, recipe, .. } = self;
-        let rows = parallel.model().batch(&state.reading.next(&self.text, recipe), recipe.batch)?;
-        let (rows, scaler) = (parallel.world().shard(&rows)?, &state.scaler);
-        let loss =
-            parallel.backward(&rows, |_, model, rows| Ok(model.loss(&rows)?.scaled(scaler)))?;
-        if state.scaler.update(parallel.model_mut())? {
-            parallel.model_mut().clip_gradient_norm(1.0)?;
+        let Self { runner, state, recipe, .. } = self;
+        let rows = runner.model().batch(&state.reading.next(&self.text, recipe), recipe.batch)?;
+        let loss = runner.backward(&rows, &state.scaler)?;
+        if state.scaler.update(runner.model_mut())? {
+            runner.model_mut().clip_gradient_norm(1.0)?;
             state.optimizer.set_learning_rate(self.schedule.at(state.step));
-            state.optimizer.step(parallel.model_mut())?;
+            state.optimizer.step(runner.model_mut())?;
         }
         state.step += 1;
         Ok(loss)
@@ -99,7 +99,12 @@ impl Finetune {
 
     /// The model as it is now.
     pub fn model(&self) -> &AnyLlama {
-        self.parallel.model()
+        self.runner.model()
+    }
+
+    /// How the model is spread, if it is.
+    pub fn plan(&self) -> Option<&Plan> {
+        self.runner.plan()
     }
 
     /// Saves the run, which began from the checkpoint `base`. Every rank must call it.
@@ -107,7 +112,7 @@ impl Finetune {
         let run = (self.model().part(trained(&self.recipe))?, &self.state);
         let options =
             SaveOptions::new().metadata("flags", Value::from(self.flags(base)).to_string());
-        Ok(self.parallel.world().save_with(&run, path, &options)?)
+        Ok(World::join()?.save_with(&run, path, &options)?)
     }
 
     /// Goes on from a saved run, which must have had the same recipe, text and `base`.
@@ -122,7 +127,7 @@ impl Finetune {
                 "the run in {path} had --{flag} {stored}, not {own}: repeat its flags, or give another --out"
             );
         }
-        let model = self.parallel.model_mut().part_mut(trained(&self.recipe))?;
+        let model = self.runner.model_mut().part_mut(trained(&self.recipe))?;
         file.load(&mut (model, &mut self.state))?;
         ensure!(self.state.reading.fits(&self.text, &self.recipe), "{} is damaged", path.display());
         Ok(())

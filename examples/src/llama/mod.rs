@@ -10,6 +10,8 @@ mod model;
 mod pretrained;
 mod recipe;
 mod rope;
+mod runner;
+mod spread;
 
 pub use config::Config;
 #[cfg(feature = "hub")]
@@ -20,3 +22,4 @@ pub use model::{Cache, Llama, Seq, Tokens, Vocab};
 #[cfg(feature = "hub")]
 pub use pretrained::Pretrained;
 pub use recipe::{Precision, Recipe};
+pub use runner::Hardware;

@@ -23,6 +23,9 @@ pub(super) struct Heads;
 #[derive(Axis)]
 pub(super) struct Head;
 
+/// Logits are the largest activation, so in training only this many positions have theirs at a time.
+pub(super) const PIECE: usize = 256;
+
 /// A batch of texts.
 pub type Tokens<D> = Tensor<shape![Batch, Seq], i64, D>;
 type States<D, T> = Tensor<shape![Batch, Seq, Hidden], T, D>;
@@ -106,9 +109,7 @@ impl<D: Device, T: Float> Llama<D, T> {
     }
 
     /// The mean cross-entropy of each of `tokens` but a text's first, given those before it.
-    pub fn loss(&self, tokens: &Tokens<D>) -> Result<Loss> {
-        // Logits are the largest activation, so only this many positions have theirs at a time.
-        const PIECE: usize = 256;
+    pub fn loss(&self, tokens: &Tokens<D>) -> Result<Tensor<(), f32, D>> {
         let length = tokens.size(Seq) - 1;
         let count = tokens.size(Batch) * length;
         let states =
@@ -122,7 +123,7 @@ impl<D: Device, T: Float> Llama<D, T> {
                 output.forward(&x).cross_entropy_with(&targets, nn::CrossEntropy::sum())
             })?;
         }
-        Ok(Loss::mean(sum / count as f64, count))
+        Ok(sum / count as f64)
     }
 
     /// A cache for each layer, with room for `capacity` positions.

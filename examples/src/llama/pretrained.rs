@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use typetorch::prelude::*;
 
 use super::export::{ADAPTER_CONFIG, AdapterConfig};
-use super::{Config, Llama};
+use super::{AnyLlama, Config, Llama, Precision, Recipe};
 use crate::hub::Source;
 use crate::text::Tokenizer;
 
@@ -57,5 +57,14 @@ impl Pretrained {
         let mut model = Llama::load(&self.config, self.source.weights()?, device)?;
         self.adapters.iter().try_for_each(|(folder, config)| config.add_to(folder, &mut model))?;
         Ok(model)
+    }
+
+    /// The same for a fine-tune. Weights that will be frozen are rounded once, and not at every step.
+    pub fn load_for(&self, recipe: &Recipe, device: AnyDevice) -> Result<AnyLlama> {
+        Ok(match recipe.lora.map_or(Precision::F32, |_| recipe.dtype) {
+            Precision::F32 => self.load::<_, f32>(device)?.erase_dtypes(),
+            Precision::Bf16 => self.load::<_, bf16>(device)?.erase_dtypes(),
+            Precision::F16 => self.load::<_, f16>(device)?.erase_dtypes(),
+        })
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use typetorch::prelude::*;
-use typetorch_examples::llama::{Finetune, Precision, Pretrained, Recipe};
+use typetorch_examples::llama::{Finetune, Hardware, Precision, Pretrained, Recipe};
 use typetorch_tests::{devices_but_mps, process::alone};
 
 use crate::{SMOL, reference};
@@ -30,13 +30,8 @@ fn start(
     devices: &[AnyDevice],
     recompute: bool,
 ) -> Result<Finetune> {
-    let mut model = match recipe.lora.map(|_| recipe.dtype) {
-        Some(Precision::Bf16) => base.load::<_, bf16>(devices[0])?.erase_dtypes(),
-        Some(Precision::F16) => base.load::<_, f16>(devices[0])?.erase_dtypes(),
-        _ => base.load::<_, f32>(devices[0])?.erase_dtypes(),
-    };
-    model.recompute_stages(recompute)?;
-    Finetune::new(model, text, recipe, 4, devices)
+    let model = base.load_for(recipe, devices[0])?;
+    Finetune::new(model, text, recipe, 4, Hardware::Replicas(devices), recompute)
 }
 
 pub fn losses(run: &mut Finetune, steps: usize) -> Result<Vec<f64>> {
@@ -67,13 +62,7 @@ fn agrees(base: &Pretrained, recipe: &Recipe) -> Result<Vec<f64>> {
 
     let tuned =
         Pretrained::open(&last.path().to_string_lossy())?.load::<_, f32>(AnyDevice::Cpu(0))?;
-    let mut parallel = DataParallel::new(tuned, [Cpu])?;
-    let rows = parallel.model().batch(&text(3), 3)?;
-    assert_close(
-        &[parallel.backward(&rows, |_, model, rows| Ok(model.loss(&rows)?))?],
-        &found[3..],
-        2e-5,
-    );
+    assert_close(&[tuned.loss(&tuned.batch(&text(3), 3)?)?.item().into()], &found[3..], 2e-5);
     Ok(expected)
 }
 

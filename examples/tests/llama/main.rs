@@ -1,6 +1,7 @@
 //! Llama gives transformers' results. It downloads SmolLM2-135M: `make test-models`.
 
 mod finetune;
+mod spread;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -15,7 +15,7 @@ use super::shard::{Shard, open_file};
 use super::stored::{Listing, StoredTensor};
 use super::{refused, torch};
 use crate::error::{Error, Result, printable};
-use crate::transfer::Medium;
+use crate::sys::medium::Medium;
 
 /// How many shards stay open. A process may have as few as 256 files open, so any others are opened
 /// when they are read.

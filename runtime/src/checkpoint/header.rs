@@ -16,7 +16,7 @@ use super::refused;
 use super::stored::{Listing, StoredTensor};
 use crate::error::printable;
 use crate::error::{Error, Result};
-use crate::transfer::Medium;
+use crate::sys::medium::Medium;
 
 /// The format's own limit on a header, in bytes. An index has the same.
 pub(super) const MAX_LEN: u64 = 100_000_000;

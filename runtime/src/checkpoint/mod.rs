@@ -2,7 +2,8 @@
 
 // A load finds the files (`folder`, `files`), lists their tensors (`header`, `torch`), translates the
 // keys (`keys`), pairs them with the model's tensors (`plan`, `convert`, `mismatch`), and only then
-// writes the model (`read`). A save (`saving`, `write`) goes through temporary files (`atomic`, `sharded`).
+// writes the model (`read`, `values`) or leaves its weights in the file (`resting`).
+// A save (`saving`, `write`) goes through temporary files (`atomic`, `sharded`).
 
 mod atomic;
 mod contents;
@@ -17,6 +18,7 @@ mod options;
 mod output;
 mod plan;
 mod read;
+mod resting;
 mod room;
 mod saving;
 mod shard;
@@ -24,6 +26,7 @@ mod sharded;
 mod single;
 mod stored;
 mod torch;
+mod values;
 mod write;
 
 use std::path::Path;

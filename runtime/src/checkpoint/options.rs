@@ -13,7 +13,7 @@ use super::files::Files;
 use super::keys::KeyRule;
 use super::plan::{LeftOut, LoadOptions, plan};
 use super::stored::StoredTensor;
-use super::{cannot, read, single};
+use super::{cannot, resting, single};
 use crate::deferred::{self, Deferred};
 use crate::device::Device;
 use crate::dtype::DType;
@@ -217,7 +217,7 @@ impl<'a> Checkpoint<'a> {
         let write = || {
             // This load may itself be inside the constructor of a build.
             rows.iter().for_each(|row| deferred::before_use(&row.tensor));
-            read::write_model(&self.files, plan.reads, self.progress.as_deref_mut())
+            resting::load(&self.files, plan.reads, self.progress.as_deref_mut())
         };
         match deferred {
             Some(deferred) => deferred.finish(&filled, write)?,

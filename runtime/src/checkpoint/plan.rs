@@ -8,6 +8,7 @@ use super::keys::{KeyMapper, KeyRule};
 use super::mismatch::Mismatch;
 use super::read::{self, Read};
 use super::stored::StoredTensor;
+use super::values::Values;
 use super::{ModelTensor, targets};
 use crate::dtype;
 use crate::error::Result;
@@ -64,7 +65,7 @@ pub(super) fn plan<'a>(
         target.meta.expect_writable().map_err(|error| error.at(&target.row.path))?;
         let fault = match (fit(target, stored, files)?, reads[target.first]) {
             (Err(fault), _) => fault,
-            (Ok(read), Some(first)) if !read::same_values(files, &first, &read)? => {
+            (Ok(read), Some(first)) if !read::same_values(files, first.values, read.values)? => {
                 contradicts(&first)
             }
             (Ok(read), _) => {
@@ -186,6 +187,7 @@ pub(super) fn fit<'a>(
     let whole = meta.dense && meta.elements * to.elt_size_in_bytes() as i64 == meta.storage_bytes;
     let (fills, may_overlap) =
         (whole.then_some(meta.storage), target.row.shares_storage || !meta.dense);
-    let read = Read { row: target.row, stored, conversion, to, fills, may_overlap };
-    Ok(read.fault(files)?.map_or(Ok(read), Err))
+    let read =
+        Read { row: target.row, values: Values { stored, conversion, to }, fills, may_overlap };
+    Ok(read.values.fault(files.shard(stored))?.map_or(Ok(read), Err))
 }

@@ -3,16 +3,18 @@
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::SystemTime;
 
 use super::refused;
 use crate::error::{Error, ErrorKind, Result};
-use crate::transfer::Medium;
+use crate::sys::medium::Medium;
 
 pub(super) struct Shard<'a> {
     /// `None` if it is opened anew for each use.
     medium: Option<Arc<Medium<'a>>>,
+    /// Such a file, once it must stay open after all.
+    kept: OnceLock<Arc<Medium<'static>>>,
     /// The file as it was last opened, which those who use it at one time share.
     reopened: Mutex<Weak<Medium<'static>>>,
     /// `None` for bytes in memory.
@@ -20,7 +22,7 @@ pub(super) struct Shard<'a> {
 }
 
 /// Which file it is, and what shows a write to it.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Stamp {
     identity: (u64, u64),
     len: u64,
@@ -38,17 +40,43 @@ impl<'a> Shard<'a> {
     pub fn new(origin: Option<(&Path, Metadata)>, medium: Option<Medium<'a>>) -> Result<Self> {
         let origin = origin.map(|(path, file)| Ok((std::path::absolute(path)?, file.into())));
         let origin = origin.transpose().map_err(Error::io)?;
-        Ok(Self { medium: medium.map(Arc::new), reopened: Mutex::default(), origin })
+        Ok(Self {
+            medium: medium.map(Arc::new),
+            kept: OnceLock::new(),
+            reopened: Mutex::default(),
+            origin,
+        })
+    }
+
+    /// The same file, opened anew for each use. `None` for bytes in memory.
+    pub fn closed(&self) -> Option<Shard<'static>> {
+        let origin = Some(self.origin.clone()?);
+        Some(Shard { medium: None, kept: OnceLock::new(), reopened: Mutex::default(), origin })
+    }
+
+    /// Empty for bytes in memory.
+    pub fn path(&self) -> &Path {
+        self.origin.as_ref().map_or(Path::new(""), |(path, _)| path)
+    }
+
+    /// Has it stay open from now on, so that it can be read after its name is gone.
+    pub fn keep_open(&self) -> Result<()> {
+        self.reopen().map(|file| drop(self.kept.set(file)))
     }
 
     pub fn stays_open(&self) -> bool {
-        self.medium.is_some()
+        self.held().is_some()
+    }
+
+    fn held(&self) -> Option<&Arc<Medium<'a>>> {
+        self.medium.as_ref().or(self.kept.get())
     }
 
     pub fn open(&self) -> Result<Arc<Medium<'a>>> {
-        if let Some(medium) = &self.medium {
-            return Ok(Arc::clone(medium));
-        }
+        self.held().cloned().map_or_else(|| self.reopen(), Ok)
+    }
+
+    fn reopen(&self) -> Result<Arc<Medium<'static>>> {
         let mut reopened = self.reopened.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(file) = reopened.upgrade() {
             return Ok(file);
@@ -64,7 +92,7 @@ impl<'a> Shard<'a> {
     /// Checks that the file has not been written in place since its header was read.
     pub fn check_unchanged(&self) -> Result<()> {
         let Some((path, stamp)) = &self.origin else { return Ok(()) };
-        let now = match self.medium.as_deref() {
+        let now = match self.held().map(|medium| &**medium) {
             Some(Medium::File(file)) => file.metadata(),
             _ => fs::metadata(path),
         };
@@ -80,7 +108,7 @@ impl Stamp {
             now if now.len < self.len => "shrank",
             _ => "was written to",
         };
-        Err(Error::new(ErrorKind::Io, format!("the file {verb} while it was open")))
+        Err(Error::new(ErrorKind::Io, format!("the file {verb} while it was in use")))
     }
 }
 

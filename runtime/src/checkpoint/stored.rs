@@ -7,7 +7,7 @@ use tch::Kind;
 use super::convert::FileDType;
 
 /// A tensor in a checkpoint, in the list that [`tensors`](super::Checkpoint::tensors) gives.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StoredTensor {
     pub(super) key: String,
     pub(super) dtype: FileDType,
@@ -23,7 +23,7 @@ pub struct StoredTensor {
 }
 
 /// How a tensor that PyTorch saved lies in its storage.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct StoredView {
     pub strides: Vec<i64>,
     /// Its values are the conjugates, or the negatives, of what is stored.

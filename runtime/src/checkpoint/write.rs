@@ -11,7 +11,7 @@ use super::{ModelTensor, SaveOptions, atomic, cannot, fields, room, sharded, tar
 use crate::deferred;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::inspect::inspect;
+use crate::sys::{hollow, inspect::inspect};
 use crate::transfer::{Copying, host_values, overflowing};
 use crate::tree::{TensorEntry, Tree};
 
@@ -25,6 +25,9 @@ pub(crate) fn save(model: &(impl Tree + ?Sized), path: &Path, options: &SaveOpti
 fn save_rows(mut rows: Vec<TensorEntry>, path: &Path, options: &SaveOptions) -> Result<()> {
     let converts = options.dtype.is_some();
     room::require(working_memory(&rows, converts)?).map_err(|error| cannot("save", path, error))?;
+    for origin in rows.iter().filter_map(|row| row.meta().ok()?.origin()) {
+        origin.file().map_or(Ok(()), |file| file.outlast_save(path))?;
+    }
     options.select(&mut rows)?;
     rows.iter().for_each(|row| deferred::before_use(&row.tensor));
     let (targets, by_path) = targets(&rows)?;
@@ -192,6 +195,9 @@ struct Elements<'w, 'f> {
 impl Elements<'_, '_> {
     fn add(&mut self, tensor: &tch::Tensor, kind: Kind) -> Result<()> {
         let meta = inspect(tensor)?;
+        if meta.hollow {
+            return self.add(&hollow::readable(tensor)?, kind);
+        }
         let bytes = meta.elements as usize * meta.kind()?.elt_size_in_bytes();
         if self.waiting_bytes + bytes > PIECE {
             self.flush()?;

@@ -74,6 +74,7 @@ pub(crate) fn random(
 ) -> Result<tch::Tensor, TchError> {
     // A card draws random numbers about as fast as it writes zeros.
     if device == tch::Device::Cpu
+        && !crate::outline::is_outlining()
         && let Some(tensor) = with_current(|log| log.draw(distribution, sizes, kind))
     {
         return Ok(tensor);

@@ -76,9 +76,10 @@ impl ByteCounts {
         let Some(location) = leaf.location()? else { return Ok(()) };
         let device =
             host.filter(|_| leaf.device.is_none() && location.is_cpu()).unwrap_or(location);
-        let gradient = autograd::gradient(leaf.tch, &inspect(leaf.tch)?)?;
+        let meta = inspect(leaf.tch)?;
+        let gradient = autograd::gradient(leaf.tch, &meta)?;
         let total = self.bytes.entry(device).or_default();
-        for tensor in [leaf.tch].into_iter().chain(&gradient) {
+        for tensor in (!meta.hollow).then_some(leaf.tch).into_iter().chain(&gradient) {
             let unseen = storages(tensor)?.filter(|storage| self.seen.insert(storage.id));
             *total += unseen.map(|storage| storage.bytes).sum::<usize>();
         }

@@ -18,7 +18,9 @@ pub(crate) struct Loan {
     _read_only: ReadOnly,
     /// The original's tensors, but for the transient ones.
     originals: Vec<TensorEntry>,
-    /// Host snapshots of the copy's [writable](is_writable) tensors, to find what has changed.
+    /// The positions of those whose copies a forward pass may write.
+    watched: Vec<usize>,
+    /// Host snapshots of those copies, to find what has changed.
     first_values: Vec<tch::Tensor>,
 }
 
@@ -30,18 +32,21 @@ impl Loan {
         originals.retain(|row| !row.transient);
         copies.retain(|row| !row.transient);
 
-        let mut constant = FxHashSet::default();
-        for (original, copy) in originals.iter().zip(&copies) {
+        let (mut constant, mut watched) = (FxHashSet::default(), Vec::new());
+        for (position, (original, copy)) in originals.iter().zip(&copies).enumerate() {
             let (old, new) = (original.meta()?.storage, copy.meta()?.storage);
             if old != new && original.parameter && !original.in_cell {
                 constant.insert(new);
             } else if old != new && is_writable(original) {
                 unrounded::remember(&copy.tensor, &original.tensor)?;
             }
+            watched.extend(
+                (is_writable(original) && (old != new || original.in_cell)).then_some(position),
+            );
         }
-        let first_values = writable_values(&originals, &copies)?;
+        let first_values = values_at(&watched, &copies)?;
         let _read_only = ReadOnly::new(Arc::new(constant), READ_ONLY);
-        Ok(Self { _read_only, originals, first_values })
+        Ok(Self { _read_only, originals, watched, first_values })
     }
 
     /// Gives the original's buffers the elements that have changed in those of `copy`.
@@ -58,8 +63,8 @@ impl Loan {
             let message = "a forward pass added, removed or reshaped a buffer: mark a cache `#[typetorch(transient)]`";
             return Err(Error::new(ErrorKind::Shape, message));
         }
-        let values = self.first_values.iter().zip(writable_values(&self.originals, &copies)?);
-        let pairs = self.originals.iter().zip(&copies).filter(|(row, _)| is_writable(row));
+        let values = self.first_values.iter().zip(values_at(&self.watched, &copies)?);
+        let pairs = self.watched.iter().map(|&at| (&self.originals[at], &copies[at]));
         for ((original, copy), (before, after)) in pairs.zip(values) {
             let before = &before.f_to_kind(after.f_kind()?)?;
             if original.meta()?.id != copy.meta()?.id && !after.f_equal(before)? {
@@ -81,9 +86,8 @@ fn is_writable(row: &TensorEntry) -> bool {
     row.first_saved && (is_buffer || row.in_cell) && is_dense()
 }
 
-/// Host copies of the `copies` whose originals are [writable](is_writable).
-fn writable_values(originals: &[TensorEntry], copies: &[TensorEntry]) -> Result<Vec<tch::Tensor>> {
-    let writable = originals.iter().zip(copies).filter(|(row, _)| is_writable(row));
-    let values = writable.map(|(_, copy)| unrounded::recall(&copy.tensor));
+/// Host copies of the `copies` at these `positions`.
+fn values_at(positions: &[usize], copies: &[TensorEntry]) -> Result<Vec<tch::Tensor>> {
+    let values = positions.iter().map(|&position| unrounded::recall(&copies[position].tensor));
     host_values(&values.collect::<Result<Vec<_>>>()?, Copying::Always)
 }

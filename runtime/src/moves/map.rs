@@ -28,7 +28,7 @@ pub(super) fn map_tensors<T: Rebuild<T>>(
         .try_for_each(|(_, copy)| clear_gradient(copy))?;
     let mut writes = Vec::new();
     for (position, row) in rows.iter().enumerate().filter(|(_, row)| row.first_saved) {
-        let value = recording(false, || map(&row.path, &row.value()));
+        let value = row.readable().map(|old| recording(false, || map(&row.path, &old)))?;
         if row.shares_storage {
             row.expect_like(&value)?;
             writes.push((&*row.path, tensors[position].shallow_clone(), value.into_tch()));

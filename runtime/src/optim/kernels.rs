@@ -82,7 +82,9 @@ impl<'a> Updates<'a> {
 
     pub fn run(self) -> Result<()> {
         let mut sizes = FxHashMap::<_, usize>::default();
-        for group in self.groups.iter().filter(|group| widened::is_narrow(group.place.0)) {
+        for group in
+            self.groups.iter().filter(|x| widened::is_narrow(x.place.0) && !x.place.1.is_cpu())
+        {
             let elements = group.others.iter().map(|member| member.vectors[0].numel());
             *sizes.entry(group.place).or_default() += elements.sum::<usize>();
         }
@@ -96,6 +98,9 @@ impl<'a> Updates<'a> {
             let vectors: Vec<_> = others.iter().map(|member| &member.vectors).collect();
             match scratch.get(&place) {
                 Some(scratch) => scratch.update(&vectors, rule, &step)?,
+                None if widened::is_narrow(place.0) => {
+                    widened::update_on_host(&vectors, place.0, rule, step.step)?
+                }
                 None => run_fused(vectors.iter().map(|vectors| &vectors[..]), rule, &step)?,
             }
             others.iter().try_for_each(Member::copy_out)?;

@@ -7,10 +7,10 @@ use super::kernels::{Operands, Updates};
 use super::pairing::{Pairing, expect_alike};
 use super::state::{OptimizerState, ParamState, Treatment};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::autograd;
 use crate::sys::fused::{Hyperparameters, Method};
 use crate::sys::inspect::{TensorMeta, inspect, prefetch};
 use crate::sys::note::Summed;
+use crate::sys::{autograd, hollow};
 use crate::tree::{LeafRef, each_tensor_mut};
 use crate::{Parameters, Tensor, dtype, no_grad};
 
@@ -56,7 +56,7 @@ impl OptimizerState {
         let mut first_trainable = None;
         each_tensor_mut(model, |at, leaf| {
             let leaf = leaf.into_ref();
-            let Some((slot, meta)) = pairing.slot(at, leaf)? else { return Ok(()) };
+            let Some((slot, mut meta)) = pairing.slot(at, leaf)? else { return Ok(()) };
             if let Some(note) = meta.note() {
                 note.set_independent();
                 note.expect_shown().and_then(|()| note.expect_no_lost_gradient())?;
@@ -67,6 +67,10 @@ impl OptimizerState {
                 return Ok(());
             };
             first_trainable.get_or_insert(slot);
+            if meta.hollow && gradient.is_some() {
+                hollow::wake(leaf.tch)?;
+                meta = inspect(leaf.tch)?;
+            }
             pending.extend(gradient.map(|gradient| Pending { leaf, meta, gradient, slot, rule }));
             Ok(())
         })?;

@@ -11,13 +11,13 @@ use tch::{Kind, Tensor};
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::fused::{Checked, Hyperparameters, StepNumber, TensorLists};
-use crate::sys::inspect::inspect;
-use crate::sys::number;
+use crate::sys::inspect::{TensorMeta, inspect};
 use crate::sys::stream::queue_copies;
-use crate::transfer::chunk::{self, Chunk};
+use crate::sys::{number, remainders, threads};
+use crate::transfer::chunk::{self, Chunk, Window};
 
 /// How many elements a chunk has: on the host, few enough to stay in the cache.
-const HOST_CHUNK: usize = 1 << 18;
+const HOST_CHUNK: usize = 1 << 16;
 const GPU_CHUNK: usize = 1 << 22;
 
 /// A parameter, its gradient and its state, each as a vector of its elements in one order.
@@ -41,13 +41,53 @@ pub(super) fn is_narrow(kind: Kind) -> bool {
     matches!(kind, Kind::Half | Kind::BFloat16)
 }
 
-/// Vectors for one chunk: `f32` weights, gradients and remainders, two in 16 bits, and a mask.
+/// [`Scratch::update`] for the host, where a remainder becomes the `f32` weight in place.
+pub(super) fn update_on_host(
+    parameters: &[&Vectors],
+    kind: Kind,
+    rule: Hyperparameters,
+    step: i64,
+) -> Result<()> {
+    let all = parameters.iter().flat_map(|vectors| vectors.iter().map(inspect));
+    let all = all.collect::<Result<Vec<_>>>()?;
+    let rows = Vec::from_iter(all.chunks(3 + rule.buffers()));
+    let chunks = chunk::cut(parameters.iter().map(|vectors| &vectors[0]), HOST_CHUNK);
+    threads::for_each(chunks, |chunk, scratch: &mut Option<(Tensor, StepNumber)>| {
+        if scratch.is_none() {
+            let gradients = Tensor::f_empty([HOST_CHUNK as i64], tch::kind::FLOAT_CPU)?;
+            *scratch = Some((gradients, StepNumber::new(step, AnyDevice::Cpu(0))?));
+        }
+        let (scratch, step) = scratch.as_ref().expect("it has been made");
+        let (wide, mut kernel_rows, mut ends) = (inspect(scratch)?, Vec::new(), Vec::new());
+        for Window { vector, elements, at } in &chunk.windows {
+            let [weight, gradient, state @ .., remainder] = rows[*vector] else {
+                unreachable!("there are three at least")
+            };
+            let part = |width| elements.start * width..elements.end * width;
+            let (weights, values) =
+                (weight.bytes()?.slice(part(2)), remainder.bytes()?.slice(part(4)));
+            let gradients = [gradient.bytes()?.slice(part(2)), wide.bytes()?.split_at(at * 4).1];
+            remainders::widen(kind, [weights, values, gradients[0], gradients[1]])?;
+            ends.push((weights, values));
+            let windows = [(remainder, elements.start), (&wide, *at)].into_iter();
+            let windows = windows.chain(state.iter().map(|buffer| (buffer, elements.start)));
+            let window = |(all, start): (&TensorMeta<'_>, usize)| {
+                all.alias(Kind::Float, all.offset as usize + start, elements.len())
+            };
+            kernel_rows.push(windows.map(window).collect::<Result<Vectors>>()?);
+        }
+        run_fused(kernel_rows.iter().map(|row| &row[..]), rule, step)?;
+        ends.into_iter().try_for_each(|(weights, values)| remainders::narrow(kind, weights, values))
+    })
+}
+
+/// Vectors for one chunk on a GPU: `f32` weights, gradients and remainders, two in 16 bits, and a mask.
 pub(super) struct Scratch([Tensor; 6]);
 
 impl Scratch {
     /// Room to step on `elements` of this dtype and device.
     pub fn new(elements: usize, (kind, device): (Kind, AnyDevice)) -> Result<Self> {
-        let length = elements.min(if device.is_cpu() { HOST_CHUNK } else { GPU_CHUNK }) as i64;
+        let length = elements.min(GPU_CHUNK) as i64;
         let empty = |kind| Tensor::f_empty([length], (kind, device.into()));
         let wide = || empty(Kind::Float);
         Ok(Self([wide()?, wide()?, wide()?, empty(kind)?, empty(kind)?, empty(Kind::Bool)?]))

@@ -53,7 +53,7 @@ impl<S: Shape, T: Float, D: Device> Parameter<S, T, D> {
         let draw = |sizes: &[i64], place| {
             deferred::random(distribution, sizes, place)?.f_set_requires_grad(true)
         };
-        match Tensor::make("Parameter", sizes, device, draw) {
+        match Tensor::fresh("Parameter", sizes, device, draw) {
             Ok(tensor) => Self { tensor },
             Err(error) => panic!("{error}"),
         }

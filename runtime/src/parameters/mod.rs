@@ -12,6 +12,7 @@ use std::path::Path;
 
 use rustc_hash::FxHashSet;
 pub use summary::Summary;
+pub(crate) use summary::size;
 
 pub use crate::moves::AnyLeaf;
 
@@ -118,8 +119,9 @@ pub trait Parameters: Tree {
     {
         tree::require_writable(self)?;
         let parameters = distinct(self, true)?;
-        let values = parameters.iter().map(|row| map(&row.path, &row.value()));
-        replace::replace(&parameters, &autograd::recording(false, || values.collect::<Vec<_>>()))
+        let values = parameters.iter().map(|row| Ok(map(&row.path, &row.readable()?)));
+        let values = autograd::recording(false, || values.collect::<Result<Vec<_>>>())?;
+        replace::replace(&parameters, &values)
     }
 
     /// Updates each parameter and buffer in place from the one at the same path in `other`.

@@ -18,7 +18,7 @@ pub struct Summary {
     trainable: usize,
     frozen: usize,
     buffers: usize,
-    /// The bytes on each device, in the order of the fields.
+    /// The bytes in each place, in the order of the fields.
     memory: Vec<(String, usize)>,
 }
 
@@ -44,7 +44,12 @@ impl Summary {
 
     fn add(&mut self, row: &TensorEntry, rows: &[TensorEntry]) -> Result<()> {
         let meta = row.meta()?;
-        let (kind, device) = (meta.kind()?, row.device.to_string());
+        let (device, place) = match meta.origin().map(|origin| origin.file().is_some()) {
+            Some(true) => ("file".into(), "in a file".into()),
+            Some(false) => ("none".into(), "not allocated".into()),
+            None => (row.device.to_string(), format!("on {}", row.device)),
+        };
+        let kind = meta.kind()?;
         let shared = row.tie.map(|to| ("tied to ", to)).or(row.view_of.map(|of| ("view of ", of)));
         let elements = if shared.is_some() { 0 } else { meta.elements as usize };
         let (role, total) = match (row.parameter, meta.trainable, row.transient) {
@@ -55,9 +60,9 @@ impl Summary {
         };
         *total += elements;
         let bytes = elements.saturating_mul(kind.elt_size_in_bytes());
-        match self.memory.iter_mut().find(|(known, _)| *known == device) {
+        match self.memory.iter_mut().find(|(known, _)| *known == place) {
             Some((_, sum)) => *sum += bytes,
-            None => self.memory.push((device.clone(), bytes)),
+            None => self.memory.push((place, bytes)),
         }
         let segments = |row: &TensorEntry| row.path.split('.').map(printable).collect();
         let role = shared.map_or(role, |(relation, _)| relation).into();
@@ -134,7 +139,7 @@ fn grouped(number: usize) -> String {
 }
 
 /// As in `312.5 MiB`.
-fn size(bytes: usize) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     match (bytes.max(1).ilog2() / 10).min(4) as usize {
         0 => format!("{bytes} B"),
         power => {
@@ -164,9 +169,9 @@ impl fmt::Display for Summary {
             f,
             "parameters: {all} ({trainable} trainable, {frozen} frozen); buffers: {buffers}"
         )?;
-        for (index, (device, bytes)) in self.memory.iter().enumerate() {
+        for (index, (place, bytes)) in self.memory.iter().enumerate() {
             let lead = if index == 0 { "\nmemory:" } else { "," };
-            write!(f, "{lead} {} on {device}", size(*bytes))?;
+            write!(f, "{lead} {} {place}", size(*bytes as u64))?;
         }
         Ok(())
     }

@@ -66,7 +66,11 @@ pub trait Inputs: for<'a> Lend<'a> {
 
     /// Further handles on the tensors. Those of `&mut` inputs have undergone `conversion`.
     #[doc(hidden)]
-    fn take(&self, conversion: Option<Conversion>) -> Result<Self::Own>;
+    fn take(&self, conversion: Conversion) -> Result<Self::Own>;
+
+    /// Whether `conversion` would move any of the tensors.
+    #[doc(hidden)]
+    fn must_move(&self, conversion: Conversion) -> Result<bool>;
 
     /// Replaces the `&mut` inputs.
     #[doc(hidden)]
@@ -102,8 +106,12 @@ impl<T: Replayable> Inputs for &T {
         own
     }
 
-    fn take(&self, _: Option<Conversion>) -> Result<T> {
+    fn take(&self, _: Conversion) -> Result<T> {
         with_same_tensors(*self)
+    }
+
+    fn must_move(&self, conversion: Conversion) -> Result<bool> {
+        conversion.moves_any(*self)
     }
 }
 
@@ -125,8 +133,12 @@ impl<T: Replayable> Inputs for &mut T {
         own
     }
 
-    fn take(&self, conversion: Option<Conversion>) -> Result<T> {
-        conversion.map_or_else(|| with_same_tensors(&**self), |to| to.of_cache(&**self))
+    fn take(&self, conversion: Conversion) -> Result<T> {
+        conversion.of_cache(&**self)
+    }
+
+    fn must_move(&self, conversion: Conversion) -> Result<bool> {
+        conversion.moves_any(&**self)
     }
 
     fn give_back(&mut self, own: T) {
@@ -159,8 +171,12 @@ macro_rules! by_value {
                 $copy(own)
             }
 
-            fn take(&self, _: Option<Conversion>) -> Result<Self> {
+            fn take(&self, _: Conversion) -> Result<Self> {
                 Ok($copy(self))
+            }
+
+            fn must_move(&self, conversion: Conversion) -> Result<bool> {
+                conversion.moves_any(self)
             }
         }
     )*};
@@ -190,8 +206,12 @@ where
         own.as_mut().map(X::lend_own)
     }
 
-    fn take(&self, conversion: Option<Conversion>) -> Result<Self::Own> {
+    fn take(&self, conversion: Conversion) -> Result<Self::Own> {
         self.as_ref().map(|input| input.take(conversion)).transpose()
+    }
+
+    fn must_move(&self, conversion: Conversion) -> Result<bool> {
+        self.as_ref().map_or(Ok(false), |input| input.must_move(conversion))
     }
 
     fn give_back(&mut self, own: Self::Own) {
@@ -224,8 +244,12 @@ macro_rules! tuple {
                 ($($x::lend_own(&mut own.$index),)*)
             }
 
-            fn take(&self, conversion: Option<Conversion>) -> Result<Self::Own> {
+            fn take(&self, conversion: Conversion) -> Result<Self::Own> {
                 Ok(($(self.$index.take(conversion)?,)*))
+            }
+
+            fn must_move(&self, conversion: Conversion) -> Result<bool> {
+                Ok($(self.$index.must_move(conversion)? ||)* false)
             }
 
             fn give_back(&mut self, own: Self::Own) {

@@ -1,4 +1,4 @@
-//! Stages: sub-modules whose dtype and use of memory are chosen apart from their code.
+//! Stages: sub-modules whose device, dtype and use of memory are chosen apart from their code.
 
 mod conversion;
 mod inputs;
@@ -9,6 +9,7 @@ use std::cell::RefCell;
 use std::fmt;
 
 pub use inputs::{Inputs, Lend, Replayable};
+pub(crate) use weights::announce;
 
 use self::conversion::Conversion;
 use crate::device::Device;
@@ -16,13 +17,14 @@ use crate::dtype::Float;
 use crate::error::Result;
 use crate::moves::{Replicate, Rewrite, ToDevice};
 use crate::sys::autograd::is_recording;
-use crate::tree::{Choices, Context, Path, Rebuild, Tree, TypeChange, walks};
+use crate::tree::{Choices, Context, Path, Rebuild, Site, Tree, TypeChange, walks};
 
 /// A sub-module, such as a transformer's block, that is reached only inside [`run`](Self::run). It adds
 /// nothing to paths.
 ///
-/// That is a plain call, until [`recompute_stages`](crate::Parameters::recompute_stages) or
-/// [`set_stage_arithmetic`](crate::Parameters::set_stage_arithmetic) gives it something to do.
+/// That is a plain call, until [`recompute_stages`](crate::Parameters::recompute_stages),
+/// [`set_stage_arithmetic`](crate::Parameters::set_stage_arithmetic) or a [`Plan`](crate::Plan) gives it
+/// something to do.
 ///
 /// ```
 /// use typetorch::{nn::Linear, prelude::*};
@@ -85,40 +87,67 @@ impl<M: Replayable> Stage<M> {
         mut inputs: X,
         forward: impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Result<Y> + Send + Sync + 'static,
     ) -> Result<Y> {
+        let (Choices { recompute, arithmetic, site }, module) = (&self.choices, &self.module);
         let conversion = Conversion::of(&self.choices);
-        // What a call leaves in a `&mut` input may need its activations, so those are kept.
-        let recomputes = self.choices.recompute && is_recording() && !inputs.is_mutable();
-        if conversion.is_none() && !recomputes {
-            return forward(&self.module.borrow(), inputs.lend());
+        let fetches = conversion.moves_any(&*module.borrow())?;
+        // Autograd would keep fetched weights until the backward pass, so that fetches them again. But what a
+        // call leaves in a `&mut` input may need its activations, and those are kept.
+        let recomputes = (*recompute || fetches) && is_recording() && !inputs.is_mutable();
+        let is_away = site.as_ref().is_some_and(|site| site.device != site.home);
+        if !(fetches
+            || recomputes
+            || is_away
+            || arithmetic.is_some()
+            || inputs.must_move(conversion)?)
+        {
+            site.iter().try_for_each(|site| site.look_ahead(false))?;
+            return forward(&module.borrow(), inputs.lend());
         }
+        let pass = Pass { conversion, site: site.clone(), fetches, backward: false };
         let mut own = inputs.take(conversion)?;
         let result = match recomputes {
-            true => recompute::run::<_, X, _>(conversion, &self.module, &mut own, forward),
-            false => call::<_, X, _>(conversion, &self.module, &mut own, &forward),
+            true => recompute::run::<_, X, _>(pass, module, &own, forward),
+            false => call::<_, X, _>(&pass, module, &mut own, &forward),
         };
         inputs.give_back(own);
         result
     }
 }
 
-/// One pass, with working copies of the weights and the inputs if there is a `conversion`.
+/// What a stage has to do for one run of its closure.
+struct Pass {
+    conversion: Conversion,
+    site: Option<Site>,
+    /// Some of its weights are not on the device that it runs on.
+    fetches: bool,
+    /// It is the second run, for the backward pass.
+    backward: bool,
+}
+
+/// One pass, with working copies of the weights and the inputs that it converts.
 fn call<M: Replayable, X: Inputs, Y: ToDevice>(
-    conversion: Option<Conversion>,
+    pass: &Pass,
     module: &RefCell<M>,
     inputs: &mut X::Own,
     forward: &impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Result<Y>,
 ) -> Result<Y> {
     let checked = |inputs: &mut X::Own| {
+        pass.site.iter().try_for_each(|site| site.look_ahead(pass.backward))?;
         let before = inputs::fingerprint::<X>(inputs)?;
         let result = forward(&module.borrow(), X::lend_own(inputs))?;
         inputs::expect_unchanged::<X>(inputs, before).map(|()| result)
     };
-    let Some(conversion) = conversion else { return checked(inputs) };
-    let (mut converted, of_inputs) = conversion.of_activations(inputs)?;
-    let outcome = weights::lend(module, conversion, || checked(&mut converted));
+    if pass.conversion.is_none() {
+        return checked(inputs);
+    }
+    let (mut converted, of_inputs) = pass.conversion.of_activations(inputs)?;
+    let outcome = match pass.fetches || pass.conversion.to.is_some() {
+        true => weights::lend(module, pass, || checked(&mut converted)),
+        false => checked(&mut converted).map(|result| (result, None)),
+    };
     *inputs = converted;
-    let (result, of_weights) = outcome?;
-    conversion.back_to(of_inputs.or(of_weights)).of_results(&result)
+    let ((result, of_weights), home) = (outcome?, pass.site.as_ref().map(|site| site.home));
+    Ok(pass.conversion.back_to(home, of_inputs.or(of_weights)).of_activations(&result)?.0)
 }
 
 impl<W, M: Tree<W>> Tree<W> for Stage<M> {
@@ -126,11 +155,11 @@ impl<W, M: Tree<W>> Tree<W> for Stage<M> {
         |self, at, visit|
         {
             Tree::<W>::walk(&self.choices, at, visit)?;
-            self.module.borrow().walk(at, visit)
+            self.module.borrow().walk(&at.in_stage(), visit)
         },
         {
             Tree::<W>::walk_mut(&mut self.choices, at, visit)?;
-            self.module.get_mut().walk_mut(at, visit)
+            self.module.get_mut().walk_mut(&at.in_stage(), visit)
         }
     }
 }
@@ -139,8 +168,9 @@ impl<A, B: Rebuild<A>> Rebuild<Stage<A>> for Stage<B> {
     const CHANGE: TypeChange = B::CHANGE;
 
     fn rebuild(source: &Stage<A>, at: &Path<'_>, cx: Context<'_>) -> Result<Self> {
-        let module = RefCell::new(B::rebuild(&source.module.borrow(), at, cx)?);
-        Ok(Self { module, choices: Choices::rebuild(&source.choices, at, cx)? })
+        let choices = Choices::rebuild(&source.choices, at, cx)?;
+        let module = B::rebuild(&source.module.borrow(), &at.in_stage(), cx)?;
+        Ok(Self { module: RefCell::new(module), choices })
     }
 }
 

@@ -7,8 +7,7 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
 
-use super::conversion::Conversion;
-use super::{Inputs, Lend, Replayable, call};
+use super::{Inputs, Lend, Pass, Replayable, call};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::{ToDevice, copy_in_place};
@@ -17,21 +16,24 @@ use crate::sys::{draws::Draws, inspect::inspect, node};
 use crate::tree::{Moves, Tree, each_tensor_mut, rebuild_with};
 
 pub(super) fn run<M: Replayable, X: Inputs, Y: ToDevice>(
-    conversion: Option<Conversion>,
+    pass: Pass,
     module: &RefCell<M>,
-    inputs: &mut X::Own,
+    inputs: &X::Own,
     forward: impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Result<Y> + Send + 'static,
 ) -> Result<Y> {
+    // The inputs are saved on the stage's own device, so that no device holds those of all.
+    let inputs = &mut pass.conversion.without_cast().of_activations(inputs)?.0;
     let mut frame: (M::Erased, <X::Own as Replayable>::Erased) =
         (rebuild_with(&*module.borrow(), None)?, rebuild_with(inputs, None)?);
     let mut start = Tensors::default();
+    start.cards.extend(pass.conversion.device.filter(|device| !device.is_cpu()));
     start.take_from(&mut frame.0, true)?;
     start.take_from(&mut frame.1, false)?;
     let before = start.copy_buffers()?;
     let versions = start.all.iter().map(|tensor| Ok(inspect(tensor)?.version));
     let versions = versions.collect::<Result<Vec<_>>>()?;
 
-    let first_pass = || call::<M, X, Y>(conversion, module, inputs, &forward);
+    let first_pass = || call::<M, X, Y>(&pass, module, inputs, &forward);
     let (draws, result) = Draws::record(&start.cards, first_pass)?;
     let (mut result, mut ends) = (result?, Tensors::default());
     let Tensors { all, places, buffers, .. } = start;
@@ -50,6 +52,7 @@ pub(super) fn run<M: Replayable, X: Inputs, Y: ToDevice>(
     let (inputs, outputs) = (Vec::from_iter(those(&all, &tracked)), those(&ends.all, &linked));
     let outputs = Vec::from_iter(outputs);
     let (tracked, was_linked) = (tracked.clone(), linked.clone());
+    let pass = Pass { backward: true, ..pass };
     let backward = move |mut saved: Vec<tch::Tensor>, gradients: Vec<tch::Tensor>| {
         let keeps_history = is_recording();
         let (sources, mut result) = recording(true, || {
@@ -64,7 +67,7 @@ pub(super) fn run<M: Replayable, X: Inputs, Y: ToDevice>(
             let mut frame: (M, X::Own) = rebuild_with(&frame, None)?;
             put(&mut frame, &saved, &places)?;
             let (module, mut inputs) = (RefCell::new(frame.0), frame.1);
-            let second_pass = || call::<M, X, Y>(conversion, &module, &mut inputs, &forward);
+            let second_pass = || call::<M, X, Y>(&pass, &module, &mut inputs, &forward);
             let sources = those(&saved, &tracked).map(tch::Tensor::shallow_clone);
             Ok::<_, Error>((Vec::from_iter(sources), draws.replay(second_pass)??))
         })?;

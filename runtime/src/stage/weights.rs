@@ -4,25 +4,34 @@
 
 use std::cell::RefCell;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tch::Kind;
 
+use super::Pass;
 use super::conversion::Conversion;
 use crate::error::{ErrorKind, Result};
 use crate::moves::{Loan, ToDevice};
 use crate::sys::autograd::with_versions;
 use crate::sys::inspect::{Id, inspect};
-use crate::transfer::{Request, transfer};
-use crate::tree::{Moves, TensorEntry, each_tensor_mut, replace_tensors, table};
+use crate::transfer::{Lookahead, Request, Wanted, transfer};
+use crate::tree::{Choices, LeafRef, Moves, Site, TensorEntry};
+use crate::tree::{each_tensor_mut, table, with_same_tensors};
 
 /// Runs `call` while `module` has working copies. Also returns the dtype of the first weight that was cast.
 pub(super) fn lend<M: ToDevice, Y>(
     module: &RefCell<M>,
-    conversion: Conversion,
+    pass: &Pass,
     call: impl FnOnce() -> Result<Y>,
 ) -> Result<(Y, Option<Kind>)> {
-    let request = Request { detached: true, ..conversion.request() };
-    let copy = with_versions(|| transfer(&*module.borrow(), request));
+    let originals = table::<Moves>(&*module.borrow())?;
+    let fetched = pass
+        .site
+        .as_ref()
+        .filter(|_| pass.fetches)
+        .map(|site| with_fetched(&*module.borrow(), &originals, site, pass.conversion));
+    let (fetched, device) = (fetched.transpose()?, pass.conversion.device.filter(|_| pass.fetches));
+    let request = Request { detached: true, ..pass.conversion.on(device).request() };
+    let copy = with_versions(|| transfer(fetched.as_ref().unwrap_or(&*module.borrow()), request));
     let mut copy: M = copy.map_err(|error| match error.kind() {
         ErrorKind::Pinned => error.reworded(|_| {
             "the stage cannot compute in another dtype, since its type names its own: call \
@@ -32,7 +41,7 @@ pub(super) fn lend<M: ToDevice, Y>(
         _ => error,
     })?;
     let loan = Loan::begin(&*module.borrow(), &mut copy)?;
-    let (originals, copies) = (table::<Moves>(&*module.borrow())?, table::<Moves>(&copy)?);
+    let copies = table::<Moves>(&copy)?;
     let mut kinds = originals.iter().zip(&copies).map(|(a, b)| (a.tensor.kind(), b.tensor.kind()));
     let stored = kinds.find(|(stored, now)| stored != now).map(|(stored, _)| stored);
 
@@ -41,12 +50,71 @@ pub(super) fn lend<M: ToDevice, Y>(
         let meta = copy.meta()?;
         lent.positions.insert(meta.id, (position, meta.version));
     }
-    let tensors = Vec::from_iter(copies.iter().map(|row| row.tensor.shallow_clone()));
-    replace_tensors::<Moves>(&mut *module.borrow_mut(), &tensors)?;
+    let mut rows = copies.iter();
+    each_tensor_mut(&mut *module.borrow_mut(), |_, leaf| {
+        if let Some(row) = leaf.tch.defined().then(|| rows.next()).flatten() {
+            leaf.set(&row.tensor, row.device);
+        }
+        Ok(())
+    })?;
     let result = call()?;
     let ended = loan.end(&*module.borrow());
     drop((lent, loan));
     ended.map(|()| (result, stored))
+}
+
+/// The weights among a stage's `rows` that can be fetched ahead. Views that overlap go with the rest.
+fn wanted<'r>(
+    rows: impl IntoIterator<Item = &'r TensorEntry>,
+    conversion: Conversion,
+) -> Result<Vec<Wanted>> {
+    let (mut wanted, mut seen) = (Vec::new(), FxHashSet::default());
+    for row in rows.into_iter().filter(|row| row.rests() && !row.shares_storage) {
+        let device = (!row.is_raw()).then_some(row.device);
+        if conversion.moves(LeafRef { tch: &row.tensor, device, declared: row.declared })?
+            && seen.insert(row.memory)
+        {
+            let kind = conversion.kind(&row.meta()?, row.declared);
+            wanted.push(Wanted(row.tensor.shallow_clone(), kind));
+        }
+    }
+    Ok(wanted)
+}
+
+/// Says which of its `rows` a stage will want, so that its first call is fetched ahead too.
+pub(crate) fn announce<'r>(
+    choices: &Choices,
+    rows: impl IntoIterator<Item = &'r TensorEntry>,
+) -> Result<()> {
+    if let Some(Site { lookahead: Some(ahead), position, device, .. }) = &choices.site {
+        ahead.register(*position, *device, &wanted(rows, Conversion::of(choices))?);
+    }
+    Ok(())
+}
+
+/// A module like `module`, whose table is `rows`, with bare copies of the weights that are [`wanted`].
+fn with_fetched<M: ToDevice>(
+    module: &M,
+    rows: &[TensorEntry],
+    site: &Site,
+    conversion: Conversion,
+) -> Result<M> {
+    let wanted = wanted(rows, conversion)?;
+    let early = site.lookahead.as_ref().and_then(|ahead| {
+        ahead.register(site.position, site.device, &wanted);
+        ahead.take(site.device, &wanted)
+    });
+    let copies = early.map_or_else(|| Lookahead::fetch(site.device, &wanted), Ok)?;
+    let ids = wanted.iter().map(|Wanted(tensor, _)| Ok(inspect(tensor)?.id));
+    let copies = FxHashMap::from_iter(ids.collect::<Result<Vec<_>>>()?.into_iter().zip(copies));
+    let mut fetched = with_same_tensors(module)?;
+    each_tensor_mut(&mut fetched, |_, leaf| {
+        if let Some(copy) = copies.get(&inspect(leaf.tch)?.id) {
+            leaf.set(copy, site.device);
+        }
+        Ok(())
+    })?;
+    Ok(fetched)
 }
 
 /// Puts the module's own tensors back when it is dropped.
@@ -70,7 +138,9 @@ impl<M: ToDevice> Drop for Lent<'_, M> {
                 _ if at.transient => None,
                 _ => self.originals.iter().find(|row| at.strip_from(&row.path) == Some("")),
             };
-            original.inspect(|row| *leaf.tch = row.tensor.shallow_clone());
+            if let Some(row) = original {
+                leaf.set(&row.tensor, row.device);
+            }
             Ok(())
         });
     }

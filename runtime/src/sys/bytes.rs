@@ -42,6 +42,9 @@ impl<'a> TensorMeta<'a> {
     /// The elements of a dense host tensor, in the order of its strides.
     pub fn bytes(&self) -> Result<Bytes<'a>> {
         let len = self.elements as usize * self.kind()?.elt_size_in_bytes();
+        if self.hollow {
+            return Err(Error::new(ErrorKind::Invalid, super::hollow::REFUSAL.to_string_lossy()));
+        }
         if len > 0 && !(self.dense && self.device.kind == RawDevice::CPU) {
             return Err(not_host_memory());
         }

@@ -111,7 +111,7 @@ impl<'a> Checked<'a> {
 
 /// The number of a step, counted from 1, also as a tensor on the device that takes it.
 pub(crate) struct StepNumber {
-    step: i64,
+    pub step: i64,
     device: AnyDevice,
     tensor: tch::Tensor,
 }

@@ -77,6 +77,8 @@ pub(crate) struct RawMeta<'a> {
     pub cut_off: bool,
     /// It was made in inference mode, and so has no `version`.
     pub inference: bool,
+    /// Its storage has no memory: see [`hollow`](super::hollow).
+    pub hollow: bool,
     tensor: PhantomData<&'a tch::Tensor>,
 }
 assert_layout!(

@@ -1,7 +1,8 @@
 //! A linear layer on many rows on the host, where libtorch's own choice of kernel is a slow one.
 //!
 //! Its BLAS leaves AVX-512 unused on AMD's processors, and oneDNN, which it also has, does not. Few
-//! processors multiply `f16`, and then libtorch's loops take 10 to 100 times as long as a product in `f32`.
+//! processors multiply `f16`, and not all `bf16`, and then libtorch's loops take 5 to 100 times as long as a
+//! product in `f32`.
 
 use std::sync::LazyLock;
 
@@ -10,7 +11,7 @@ use torch_sys::C_tensor;
 
 use super::autograd::{is_recording, recording};
 use super::inspect::inspect;
-use super::{Status, new_tensor, node};
+use super::{Status, few_rows, new_tensor, node};
 use crate::error::Result;
 
 unsafe extern "C" {
@@ -25,18 +26,31 @@ unsafe extern "C" {
 
 /// A product with fewer multiplications, or fewer rows, is left to libtorch.
 const LEAST_WORK: usize = 1 << 23;
-const LEAST_ROWS: usize = 4;
+const LEAST_ROWS: i64 = 4;
 
-/// Whether oneDNN is the faster for `f32`, and whether the processor lacks `f16` arithmetic.
-static PROCESSOR: LazyLock<(bool, bool)> = LazyLock::new(|| {
+#[derive(Default)]
+struct Processor {
+    /// oneDNN is the faster for `f32`.
+    prefers_onednn: bool,
+    lacks_f16: bool,
+    lacks_bf16: bool,
+}
+
+static PROCESSOR: LazyLock<Processor> = LazyLock::new(|| {
     #[cfg(target_arch = "x86_64")]
     if tt_has_onednn() {
         let is_amd = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
-        let lacks_half = !is_x86_feature_detected!("avx512fp16");
-        return (is_amd && is_x86_feature_detected!("avx512f"), lacks_half);
+        let is_wide = is_x86_feature_detected!("avx512f");
+        let lacks_f16 = !is_x86_feature_detected!("avx512fp16");
+        return Processor { prefers_onednn: is_amd && is_wide, lacks_f16, lacks_bf16: !is_wide };
     }
-    (false, false)
+    Processor::default()
 });
+
+/// Whether work on host tensors of this dtype goes faster through `f32`.
+pub(crate) fn is_emulated(kind: Kind) -> bool {
+    kind == Kind::Half && PROCESSOR.lacks_f16 || kind == Kind::BFloat16 && PROCESSOR.lacks_bf16
+}
 
 /// `x` times the transpose of `weight`, plus `bias`. `None` if libtorch should do it.
 #[inline]
@@ -49,9 +63,16 @@ fn if_faster(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Optio
     let &[outputs, width] = weights.sizes() else { return Ok(None) };
     let rows = input.elements / width;
     let is_faster = match weights.kind()? {
-        Kind::Float => PROCESSOR.0 && (rows * weights.elements) as usize >= LEAST_WORK,
-        Kind::Half => PROCESSOR.1,
-        _ => false,
+        Kind::Float if few_rows::suits(rows, &weights) => true,
+        Kind::Float => {
+            let is_large = (rows * weights.elements) as usize >= LEAST_WORK;
+            PROCESSOR.prefers_onednn && is_large && rows >= LEAST_ROWS
+        }
+        // With few rows of `bf16`, only the backward pass is slow enough to pay for widening the weights.
+        Kind::BFloat16 if !(is_recording() && (x.requires_grad() || weight.requires_grad())) => {
+            is_emulated(Kind::BFloat16) && rows >= 4 * LEAST_ROWS
+        }
+        kind => is_emulated(kind) && rows >= LEAST_ROWS,
     };
     let mut all = [input, weights].into_iter().chain(shift);
     let is_plain = all.all(|one| {
@@ -62,7 +83,7 @@ fn if_faster(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Optio
     let fits = input.sizes().last() == Some(&width)
         && weights.dense
         && shift.is_none_or(|shift| shift.sizes() == [outputs]);
-    if !(is_faster && is_plain && fits && rows as usize >= LEAST_ROWS) {
+    if !(is_faster && is_plain && fits) {
         return Ok(None);
     }
     let flat = recorded(&x.f_reshape([rows, width])?, weight, bias)?;
@@ -102,7 +123,10 @@ fn product(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>
     let widen = |tensor: &Tensor| tensor.f_to_kind(Kind::Float);
     let (kind, bias) = (x.f_kind()?, bias.map(|bias| widen(bias)?.f_contiguous()).transpose()?);
     let (x, mut weight) = (widen(x)?, widen(weight)?);
-    if !PROCESSOR.0 {
+    if few_rows::suits(x.size()[0], &inspect(&weight)?) {
+        return Ok(few_rows::product(&x, &weight, bias.as_ref())?.f_to_kind(kind)?);
+    }
+    if !PROCESSOR.prefers_onednn {
         return Ok(x.f_linear(&weight, bias)?.f_to_kind(kind)?);
     }
     // With gaps, oneDNN would take its reference loop.

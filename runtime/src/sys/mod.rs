@@ -16,15 +16,19 @@ pub(crate) mod autograd;
 pub(crate) mod backend;
 pub(crate) mod block;
 pub(crate) mod bytes;
+pub(crate) mod call;
 pub(crate) mod draws;
 pub(crate) mod exit;
+mod few_rows;
 pub(crate) mod fused;
 pub(crate) mod generator;
 #[cfg(feature = "distributed")]
 pub(crate) mod group;
+pub(crate) mod hollow;
 pub(crate) mod inspect;
 pub(crate) mod many_rows;
 pub(crate) mod mapping;
+pub(crate) mod medium;
 pub(crate) mod node;
 pub(crate) mod note;
 pub(crate) mod number;
@@ -33,6 +37,7 @@ mod nvrtc;
 pub(crate) mod observer;
 pub(crate) mod one_row;
 pub(crate) mod read_only;
+pub(crate) mod remainders;
 pub(crate) mod sizes;
 pub(crate) mod storages;
 pub(crate) mod stream;
@@ -42,7 +47,8 @@ pub(crate) mod threads;
 mod trim;
 pub(crate) mod unrounded;
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::panic::{self, AssertUnwindSafe};
 
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
@@ -69,6 +75,17 @@ fn take_error(status: Status) -> Error {
         free(status.0.cast());
         error
     }
+}
+
+/// Runs the body of a callback, and gives the bridge its error or its panic to throw.
+fn answer(body: impl FnOnce() -> Result<()>) -> Status {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(body));
+    let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) else {
+        return Status(std::ptr::null_mut());
+    };
+    let message = CString::new(error.to_string()).unwrap_or_default();
+    // SAFETY: the message is a C string.
+    Status(unsafe { libc::strdup(message.as_ptr()) })
 }
 
 /// Owns the tensor that a bridge function makes.

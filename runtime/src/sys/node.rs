@@ -1,14 +1,13 @@
 //! Autograd nodes whose backward pass is written in Rust. An undefined tensor stands for no gradient.
 
-use std::ffi::{CString, c_char, c_void};
-use std::panic::{self, AssertUnwindSafe};
+use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};
 
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use super::{Status, check};
-use crate::error::{Error, Result};
+use super::{Status, answer, check};
+use crate::error::Result;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -25,7 +24,7 @@ unsafe extern "C" {
         outputs: List,
         state: *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
-        backward: unsafe extern "C" fn(*const c_void, List, List, List) -> *mut c_char,
+        backward: unsafe extern "C" fn(*const c_void, List, List, List) -> Status,
     ) -> Status;
     fn tt_differentiate(outputs: List, gradients: List, inputs: List, results: List) -> Status;
     fn tt_each_leaf(
@@ -33,7 +32,7 @@ unsafe extern "C" {
         visit: unsafe extern "C" fn(*mut c_void, *mut C_tensor),
         context: *mut c_void,
     ) -> Status;
-    fn tt_rebind(handle: *mut C_tensor, tensor: *const C_tensor);
+    pub(super) fn tt_rebind(handle: *mut C_tensor, tensor: *const C_tensor);
 }
 
 fn pointers<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<*mut C_tensor> {
@@ -77,8 +76,6 @@ pub(crate) fn attach<'a>(
     Ok(outputs)
 }
 
-/// Returns null, or a message from `malloc`.
-///
 /// # Safety
 /// `rule` must be a live [`Rule`], and the lists must be live and used by nothing else.
 unsafe extern "C" fn run_rule(
@@ -86,22 +83,15 @@ unsafe extern "C" fn run_rule(
     saved: List,
     gradients: List,
     results: List,
-) -> *mut c_char {
-    // SAFETY: by the caller's guarantee. The message is a C string until it has been copied.
-    unsafe {
+) -> Status {
+    // SAFETY: by the caller's guarantee.
+    answer(|| unsafe {
         let handles = |list: List| list.each().map(|one| Tensor::clone_from_ptr(one)).collect();
         let rule = (*rule.cast::<Rule>()).lock().unwrap_or_else(PoisonError::into_inner);
-        let run = AssertUnwindSafe(|| rule(handles(saved), handles(gradients)));
-        match panic::catch_unwind(run).unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) {
-            Ok(found) => {
-                results.each().zip(found).for_each(|(to, one)| tt_rebind(to, one.as_ptr()))
-            }
-            Err(error) => {
-                return libc::strdup(CString::new(error.to_string()).unwrap_or_default().as_ptr());
-            }
-        }
-    }
-    std::ptr::null_mut()
+        let found = rule(handles(saved), handles(gradients))?;
+        results.each().zip(found).for_each(|(to, one)| tt_rebind(to, one.as_ptr()));
+        Ok(())
+    })
 }
 
 /// The gradients of `inputs`, given pairs of an output and its gradient. No leaf's own gradient changes.

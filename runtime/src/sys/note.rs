@@ -8,6 +8,7 @@ use std::{mem::ManuallyDrop, ptr};
 use smallvec::SmallVec;
 use torch_sys::C_tensor;
 
+use super::hollow::Origin;
 use super::inspect::{TensorMeta, inspect};
 use super::{Status, check};
 use crate::error::{Error, ErrorKind, Result};
@@ -37,6 +38,8 @@ pub(crate) struct Note {
     copies_with_gradient: Mutex<Vec<Arc<Note>>>,
     /// See [`unrounded`](super::unrounded).
     unrounded: Mutex<Option<tch::Tensor>>,
+    /// The file that it was loaded from, and its version then.
+    source: Mutex<Option<(Arc<dyn Origin>, u32)>>,
 }
 
 /// What data parallelism has made of a parameter's gradient.
@@ -109,6 +112,15 @@ impl Note {
 
     pub(super) fn unrounded(&self) -> MutexGuard<'_, Option<tch::Tensor>> {
         self.unrounded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn source(&self, version: u32) -> Option<Arc<dyn Origin>> {
+        let source = self.source.lock().unwrap_or_else(PoisonError::into_inner);
+        source.as_ref().filter(|source| source.1 == version).map(|source| Arc::clone(&source.0))
+    }
+
+    pub(super) fn set_source(&self, origin: Arc<dyn Origin>, version: u32) {
+        *self.source.lock().unwrap_or_else(PoisonError::into_inner) = Some((origin, version));
     }
 
     fn copies_with_gradient(&self) -> MutexGuard<'_, Vec<Arc<Self>>> {

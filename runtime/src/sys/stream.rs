@@ -109,6 +109,9 @@ impl Drop for StreamGuard {
 /// A point in a stream.
 pub(crate) struct Event(*mut c_void);
 
+// SAFETY: any thread may wait for an event or free it.
+unsafe impl Send for Event {}
+
 impl Event {
     /// Blocks until the stream has passed the point.
     pub fn wait(self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Tensors that tch cannot make: aliases, pinned buffers, and the norms of a list.
 
+use std::ffi::c_void;
+
 use tch::Kind;
 use torch_sys::C_tensor;
 
@@ -12,6 +14,9 @@ type Out = *mut *mut C_tensor;
 unsafe extern "C" {
     fn tt_alias(tensor: Id, scalar_type: i8, offset: i64, length: i64, out: Out) -> Status;
     fn tt_pinned(bytes: i64, out: Out) -> Status;
+    fn tt_downgrade(tensor: *const C_tensor) -> *mut c_void;
+    fn tt_upgrade(weak: *const c_void) -> *mut C_tensor;
+    fn tt_free_weak(weak: *mut c_void);
     fn tt_wrap_allocation(tensor: *const C_tensor) -> Status;
     fn tt_largest_magnitudes(tensors: *const *const C_tensor, count: usize, out: Out) -> Status;
 }
@@ -62,6 +67,32 @@ pub(crate) fn largest_magnitudes(tensors: &[&tch::Tensor]) -> Result<tch::Tensor
     let pointers: Vec<_> = tensors.iter().map(|tensor| tensor.as_ptr()).collect();
     // SAFETY: the list holds that many live tensors, and the bridge writes a new one unless it fails.
     unsafe { new_tensor(|out| tt_largest_magnitudes(pointers.as_ptr(), pointers.len(), out)) }
+}
+
+/// A handle that keeps no elements alive.
+pub(crate) struct WeakTensor(*mut c_void);
+
+// SAFETY: it is a pointer with an atomic count.
+unsafe impl Send for WeakTensor {}
+
+impl WeakTensor {
+    pub fn new(tensor: &tch::Tensor) -> Self {
+        // SAFETY: the tensor is live.
+        Self(unsafe { tt_downgrade(tensor.as_ptr()) })
+    }
+
+    /// The tensor, unless it is gone.
+    pub fn upgrade(&self) -> Option<tch::Tensor> {
+        // SAFETY: the pointer is owned, and the bridge returns a new tensor.
+        Some(unsafe { tch::Tensor::from_ptr(tt_upgrade(self.0)) }).filter(tch::Tensor::defined)
+    }
+}
+
+impl Drop for WeakTensor {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is owned, and freed only here.
+        unsafe { tt_free_weak(self.0) }
+    }
 }
 
 /// A handle that several threads may read at once.

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use smallvec::SmallVec;
+use tch::Kind;
 
 use super::call::{OrPanic, apply, conform, dtype_error, shape_error};
 use super::{Handle, Tensor};
@@ -12,7 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::shape::broadcast::Broadcast;
 use crate::shape::matmul::{Inner, Matmul, Transpose};
 use crate::shape::{Dim, Shape};
-use crate::sys::{number, sizes::sizes};
+use crate::sys::{autograd::is_recording, many_rows::is_emulated, number, sizes::sizes};
 
 /// The options of [`Tensor::attend`]. A key is seen only if all of them allow it, and a query that sees
 /// none gives zeros.
@@ -121,9 +122,23 @@ impl<'a, T: DType, D: Device> Attention<'a, T, D> {
         let causal = self.causal && queries == keys && queries > 1 && mask.is_none();
         let kernel = |q: &tch::Tensor, k: &tch::Tensor, v: &tch::Tensor, grouped| {
             let (mask, dropout, scale) = (mask.as_ref(), self.dropout, self.scale);
-            tch::Tensor::f_scaled_dot_product_attention(
-                q, k, v, mask, dropout, causal, scale, grouped,
-            )
+            let attend = |[q, k, v]: [&tch::Tensor; 3], mask: Option<&tch::Tensor>| {
+                tch::Tensor::f_scaled_dot_product_attention(
+                    q, k, v, mask, dropout, causal, scale, grouped,
+                )
+            };
+            // Without arithmetic in 16 bits, the backward pass takes six times as long in them.
+            let (kind, all) = (q.f_kind()?, [q, k, v]);
+            let trains = || is_recording() && all.iter().any(|x| x.requires_grad());
+            let is_alike = || all.iter().all(|x| x.kind() == kind);
+            if !(is_emulated(kind) && q.device() == tch::Device::Cpu && trains() && is_alike()) {
+                return attend(all, mask);
+            }
+            let widen = |x: &tch::Tensor| {
+                x.f_to_kind(if x.kind() == kind { Kind::Float } else { x.kind() })
+            };
+            let mask = mask.map(widen).transpose()?;
+            attend([&widen(q)?, &widen(k)?, &widen(v)?], mask.as_ref())?.f_to_kind(kind)
         };
         Ok(if group > 1 && queries == 1 && self.mask.or(self.bias).is_none() {
             // One position's heads become a group's rows, so that each key is read once.

@@ -11,6 +11,7 @@ use crate::dtype::{self, Elem};
 use crate::error::Result;
 use crate::shape::length::saturate;
 use crate::shape::{Const, Dyn, Shape};
+use crate::sys::hollow;
 
 /// An element, a record axis of elements, or arrays, `Vec`s and slices of those, nested to any depth.
 #[diagnostic::on_unimplemented(
@@ -215,7 +216,8 @@ impl<S: Shape, T: Elem, D: Device> Tensor<S, T, D> {
 
     fn try_to_vec(&self) -> Result<Vec<T>> {
         run("to_vec", &[&self.handle], || {
-            let host = self.as_tch().f_detach()?.f_to_dense(None, false)?.f_to(tch::Device::Cpu)?;
+            let host = hollow::readable(self.as_tch())?.f_detach()?;
+            let host = host.f_to_dense(None, false)?.f_to(tch::Device::Cpu)?;
             let host = host.f_resolve_neg()?.f_contiguous()?;
             let count = host.numel();
             let mut elements = vec![T::default(); count];

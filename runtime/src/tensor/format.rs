@@ -8,6 +8,7 @@ use super::Tensor;
 use crate::device::Device;
 use crate::dtype::{self, DType};
 use crate::shape::Shape;
+use crate::sys::inspect::inspect;
 use crate::tensor::Parameter;
 
 /// A tensor with more elements than this shows only the ends of its long axes.
@@ -18,6 +19,9 @@ const EDGE: usize = 3;
 /// The elements, nested as in NumPy. A precision, as in `{:.2}`, applies to each.
 impl<S: Shape, T: DType, D: Device> fmt::Display for Tensor<S, T, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if inspect(self.as_tch()).is_ok_and(|meta| meta.hollow) {
+            return f.write_str("<not in memory>");
+        }
         match Excerpt::new(self.as_tch(), f.precision()) {
             Ok(excerpt) => excerpt.write(f, 0, &excerpt.cells),
             Err(error) => write!(f, "<unreadable: {}>", crate::Error::from(error)),

@@ -53,6 +53,17 @@ impl<S: Shape, T: DType, D: Device> Tensor<S, T, D> {
             error.reworded(|text| format!("{text}, {place}"))
         })
     }
+
+    /// As [`make`](Self::make), for an `op` that needs no data, and so in an outline no memory.
+    #[inline]
+    pub(crate) fn fresh<E: Into<Error>>(
+        name: &str,
+        sizes: &[i64],
+        device: D,
+        op: impl FnOnce(&[i64], (Kind, tch::Device)) -> Result<tch::Tensor, E>,
+    ) -> Result<Self> {
+        crate::outline::making(|| Self::make(name, sizes, device, op))
+    }
 }
 
 macro_rules! constructors {
@@ -69,7 +80,7 @@ macro_rules! constructors {
                 S: StaticShape,
                 T: $class,
             {
-                Self::make(stringify!($name), static_sizes::<S>(), device, $op).or_panic()
+                Self::fresh(stringify!($name), static_sizes::<S>(), device, $op).or_panic()
             }
 
             #[doc = concat!("A tensor of ", $what, ", given the length of every axis.")]
@@ -87,7 +98,7 @@ macro_rules! constructors {
             where
                 T: $class,
             {
-                Self::make(stringify!($name), &dims(sizes), device, $op)
+                Self::fresh(stringify!($name), &dims(sizes), device, $op)
             }
 
             #[doc = concat!("A tensor of ", $what, " with this one's shape, dtype and device.")]

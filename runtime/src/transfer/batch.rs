@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 use tch::Kind;
 
+use super::hollow;
 use super::host::{self, Cast, Fill, Source};
 use super::overflow::can_overflow;
 use super::packing::{self, Allocation};
@@ -19,17 +20,22 @@ use crate::sys::{tensors, threads};
 /// A new tensor to make as a copy of a dense one, with its strides.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
-    source: &'a TensorMeta<'a>,
-    direction: Direction,
-    trainable: bool,
+    pub source: &'a TensorMeta<'a>,
+    /// Where its elements are, if not in its memory.
+    file: Option<Source<'a>>,
+    pub direction: Direction,
+    pub trainable: bool,
+    /// These two are as in [`Destination`].
+    pub needs_values: bool,
+    lean: bool,
 }
 
 /// Jobs that agree in these are copied together.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Direction {
+pub(super) struct Direction {
     from: AnyDevice,
-    to: AnyDevice,
-    cast: Cast,
+    pub to: AnyDevice,
+    pub cast: Cast,
     /// From the host, it goes on the card's stream for copies.
     background: bool,
 }
@@ -51,7 +57,23 @@ impl<'a> Job<'a> {
             cast: Cast { from, to: destination.kind.unwrap_or(from) },
             background: destination.background,
         };
-        Ok(Self { source, direction, trainable })
+        let Destination { needs_values, lean, .. } = destination;
+        Ok(Self { source, file: None, direction, trainable, needs_values, lean })
+    }
+
+    /// The same job for the elements of another host tensor, or for some of `kind` in a file.
+    pub fn reading<'b>(
+        self,
+        source: &'b TensorMeta<'b>,
+        file: Option<(Source<'b>, Kind)>,
+    ) -> Job<'b> {
+        let Self { mut direction, trainable, needs_values, lean, .. } = self;
+        file.inspect(|&(_, kind)| direction.cast.from = kind);
+        Job { source, file: file.map(|file| file.0), direction, trainable, needs_values, lean }
+    }
+
+    fn elements(&self) -> Result<Source<'a>> {
+        self.file.map_or_else(|| self.source.bytes().map(Source::Memory), Ok)
     }
 
     fn result_bytes(&self) -> usize {
@@ -69,6 +91,9 @@ pub(crate) fn read(source: Source<'_>, sizes: &[i64], from: Kind, to: Kind) -> R
 /// Makes the jobs' tensors, and says whether it is known already that no cast overflowed. When it
 /// returns, no copy is in flight.
 pub(super) fn run(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
+    if jobs.iter().any(|job| job.source.hollow && job.file.is_none()) {
+        return hollow::run(jobs);
+    }
     let mut directions = SmallVec::<[Direction; 4]>::new();
     for job in jobs {
         if !directions.contains(&job.direction) {
@@ -84,6 +109,7 @@ pub(super) fn run(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
     let mut waiting: Vec<Vec<_>> = directions.iter().map(jobs_of).collect();
     let mut results = Vec::with_capacity(directions.len());
     Ring::run(|ring| {
+        ring.lean = jobs.iter().any(|job| job.lean);
         while !waiting.is_empty() {
             let mut together = vec![waiting.remove(0)];
             let replicas: Vec<_> =
@@ -121,7 +147,8 @@ fn run_directions(ring: &mut Ring, directions: &[Vec<Job<'_>>]) -> Result<Vec<Te
     use AnyDevice::{Cpu, Cuda};
     let jobs = &directions[0];
     let Direction { from, to, background, .. } = jobs[0].direction;
-    let few = jobs.len() < STAGED.0 && jobs.iter().all(|job| job.result_bytes() < STAGED.1);
+    let few = jobs.len() < STAGED.0
+        && jobs.iter().all(|job| job.result_bytes() < STAGED.1 && job.file.is_none());
     Ok(match (from, to) {
         (Cpu(_), Cpu(_)) => vec![within_host(jobs)?.0],
         (Cpu(_), Cuda(card)) if background => vec![upload_in_background(ring, jobs, card)?],
@@ -159,7 +186,7 @@ fn within_host(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
     let places = packing::place(jobs.iter().map(Job::result_bytes))?;
     let mut fills = SmallVec::<[_; 4]>::with_capacity(jobs.len());
     for (job, place) in jobs.iter().zip(&places) {
-        fills.push(Fill { to: place.bytes(), from: Source::Memory(job.source.bytes()?) });
+        fills.push(Fill { to: place.bytes(), from: job.elements()? });
     }
     let infinite = host::fill(&fills, jobs[0].direction.cast)?;
     Ok((make_tensors(jobs, &places)?, !infinite))
@@ -186,8 +213,7 @@ fn allocate(jobs: &[Job<'_>]) -> Result<(Tensors, OnCard)> {
 
 fn upload<'a>(ring: &mut Ring, directions: &[impl AsRef<[Job<'a>]>]) -> Result<Vec<Tensors>> {
     let jobs = directions[0].as_ref();
-    let sources = jobs.iter().map(|job| job.source.bytes().map(Source::Memory));
-    let sources = sources.collect::<Result<Vec<_>>>()?;
+    let sources = jobs.iter().map(Job::elements).collect::<Result<Vec<_>>>()?;
     let (tensors, cards) =
         directions.iter().map(|jobs| allocate(jobs.as_ref())).collect::<Result<_>>()?;
     staged::upload(ring, &sources, cards, jobs[0].direction.cast)?;
@@ -227,7 +253,7 @@ fn between_cards(ring: &mut Ring, jobs: &[Job<'_>], from: usize) -> Result<Tenso
 
 /// libtorch's own copy, which blocks: for MPS, and for a few small tensors between the host and a card.
 fn one_by_one(jobs: &[Job<'_>]) -> Result<Tensors> {
-    let copy = |&Job { source, direction, trainable }: &Job<'_>| {
+    let copy = |&Job { source, direction, trainable, .. }: &Job<'_>| {
         let flat =
             source.flat()?.f_to_device_(direction.to.into(), direction.cast.to, false, true)?;
         let shaped = flat.f_as_strided(source.sizes(), source.strides(), 0)?;

@@ -7,6 +7,7 @@
 use tch::Kind;
 
 use super::chunk::{BUFFER, Chunk};
+use super::{ring::Ring, staged::OnCard};
 use crate::device::AnyDevice;
 use crate::error::{ErrorKind, Result};
 use crate::sys::inspect::inspect;
@@ -55,9 +56,9 @@ pub(super) struct CardEnd {
 
 impl CardEnd {
     /// An end for `vectors` of `kind`, whose elements would best cross as `wire`.
-    pub fn new(card: usize, vectors: Vec<tch::Tensor>, kind: Kind, wire: Kind) -> Result<Self> {
+    pub fn new(ring: &Ring, (card, vectors): OnCard, kind: Kind, wire: Kind) -> Result<Self> {
         let mut end = Self { card, vectors, kind, scratch: None };
-        if wire != kind || end.vectors.len() > FEW {
+        if !ring.lean && (wire != kind || end.vectors.len() > FEW) {
             let elements: usize = end.vectors.iter().map(tch::Tensor::numel).sum();
             let bytes = elements * kind.elt_size_in_bytes().max(wire.elt_size_in_bytes());
             let place = (Kind::Uint8, AnyDevice::Cuda(card).into());

@@ -24,9 +24,12 @@ pub(crate) struct Window {
 }
 
 /// The chunks of `vectors`, of up to `capacity` elements each.
-pub(crate) fn cut(vectors: &[tch::Tensor], capacity: usize) -> Vec<Chunk> {
+pub(crate) fn cut<'a>(
+    vectors: impl IntoIterator<Item = &'a tch::Tensor>,
+    capacity: usize,
+) -> Vec<Chunk> {
     let mut chunks = Vec::<Chunk>::new();
-    for (vector, length) in vectors.iter().map(tch::Tensor::numel).enumerate() {
+    for (vector, length) in vectors.into_iter().map(tch::Tensor::numel).enumerate() {
         let mut start = 0;
         while start < length {
             let chunk = match chunks.last_mut() {

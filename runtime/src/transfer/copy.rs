@@ -15,7 +15,7 @@ use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::inspect::inspect;
 use crate::sys::note::{self, Note};
-use crate::sys::{autograd, backend, stream};
+use crate::sys::{autograd, backend, hollow, stream};
 
 /// The new tensor for each item; `None` for one that is kept.
 type Results = SmallVec<[Option<tch::Tensor>; 4]>;
@@ -82,6 +82,12 @@ fn copy_with_gradients(
         } else if item.meta.note().is_some_and(Note::is_frozen) {
             Note::of(result)?.set_frozen();
         }
+        if let Some(origin) = item.meta.origin_in_file()
+            && item.destination.kind.is_none()
+            && !item.destination.detached
+        {
+            hollow::remember(result, origin)?;
+        }
     }
     Ok(results)
 }
@@ -105,7 +111,7 @@ fn copy_items(items: &[Item<'_>], plan: CopyPlan) -> Result<Results, LeafError> 
     let (gapped, other): (Vec<_>, Vec<_>) =
         plan.other.into_iter().partition(|&index| is_gapped_upload(&items[index]));
     let compacted = gapped.iter().map(|&index| {
-        let tensor = items[index].tensor;
+        let tensor = hollow::readable(items[index].tensor)?;
         Ok((index, tensor.f_detach()?.f_to_dtype(tensor.f_kind()?, false, true)?))
     });
     let compacted = compacted.collect::<Result<Vec<_>>>()?;
@@ -162,14 +168,15 @@ fn refuse_overflow(
 ) -> Result<(), LeafError> {
     let narrowed = |index: usize| {
         let (item, result) = (&items[index], results[index].as_ref()?);
-        overflow::can_overflow(item.meta.kind().ok()?, item.destination.kind?)
+        let is_made = || inspect(result).is_ok_and(|meta| !meta.hollow);
+        (overflow::can_overflow(item.meta.kind().ok()?, item.destination.kind?) && is_made())
             .then_some((item, result))
     };
     let narrowed: Vec<_> = indices.filter_map(narrowed).collect();
     let numbers = narrowed.iter().map(|(_, result)| overflow::numbers(result));
     for suspect in overflow::not_finite(&numbers.collect::<Result<Vec<_>>>()?)? {
         let (item, result) = narrowed[suspect];
-        overflow::expect_in_range(item.tensor, result).map_err(item.blame())?;
+        overflow::expect_in_range(&hollow::readable(item.tensor)?, result).map_err(item.blame())?;
     }
     Ok(())
 }
@@ -189,5 +196,5 @@ fn copy_with_libtorch(item: &Item<'_>) -> Result<tch::Tensor> {
     if item.is_activation {
         return copy(item.tensor);
     }
-    Ok(copy(&item.tensor.f_detach()?)?.f_set_requires_grad(item.trainable())?)
+    Ok(copy(&hollow::readable(item.tensor)?.f_detach()?)?.f_set_requires_grad(item.trainable())?)
 }

@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tch::Kind;
 
-use super::Medium;
 use super::overflow::can_overflow;
 use crate::error::Result;
 use crate::sys::block::Block;
 use crate::sys::bytes::Bytes;
 use crate::sys::mapping::HUGE_PAGE;
+use crate::sys::medium::Medium;
 use crate::sys::threads;
 
 /// Less work than this is not worth waking a thread for.

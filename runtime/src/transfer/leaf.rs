@@ -26,9 +26,10 @@ impl<'a> Item<'a> {
     pub fn new(
         leaf: usize,
         tensor: &'a tch::Tensor,
-        destination: Destination,
+        mut destination: Destination,
     ) -> Result<Self, LeafError> {
         let meta = inspect(tensor).map_err(|error| LeafError::at(leaf, error))?;
+        destination.keep &= !(meta.hollow && destination.needs_values);
         let recorded = meta.computed || meta.trainable && destination.role == Role::Tensor;
         Ok(Self {
             leaf,

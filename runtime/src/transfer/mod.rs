@@ -6,16 +6,19 @@
 //! | find the ties and overlapping views, and keep them | [`copy`], [`plan`], [`overlap`], [`views`] |
 //! | copy dense tensors as one batch | [`batch`]; on the host [`packing`] and [`host`] |
 //! | stream them to, from and between cards | [`staged`], [`chunk`], [`ring`], [`card`] |
+//! | read tensors that have no memory from their files, or make their values | [`hollow`] |
+//! | fetch the weights of the next stage | [`ahead`] |
 //! | leave to libtorch non-dense tensors and those that autograd tracks | [`strided`] |
 //! | write into tensors that exist, as a load does | [`mod@overwrite`] |
 
+mod ahead;
 mod batch;
 mod card;
 pub(crate) mod chunk;
 mod copy;
+mod hollow;
 mod host;
 mod leaf;
-mod medium;
 mod overflow;
 mod overlap;
 mod overwrite;
@@ -28,15 +31,15 @@ mod strided;
 mod values;
 mod views;
 
+pub(crate) use ahead::{Lookahead, Wanted};
 pub(crate) use batch::read;
 pub(crate) use host::Source;
-pub(crate) use medium::Medium;
 pub(crate) use overflow::{can_overflow, not_finite, numbers, overflowing};
-pub(crate) use overlap::sweep;
+pub(crate) use overlap::{Sets, sweep};
 pub(crate) use overwrite::{
     Overwrite, assign, assign_together, contradictions, overwrite, same_bits, without_repeats,
 };
 pub(crate) use packing::allocate;
-pub(crate) use request::{Copying, Request, Route, Transfer};
+pub(crate) use request::{Copying, Request, RequestPolicy, Route, Transfer};
 pub(crate) use values::{host_values, transfer};
 pub(crate) use views::view_like;

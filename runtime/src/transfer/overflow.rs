@@ -5,8 +5,8 @@ use tch::Kind;
 
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::inspect::inspect;
 use crate::sys::tensors::largest_magnitudes;
+use crate::sys::{hollow, inspect::inspect};
 
 /// Whether `from` has finite values that are too large for `to`.
 pub(crate) fn can_overflow(from: Kind, to: Kind) -> bool {
@@ -59,6 +59,7 @@ pub(crate) fn overflowing(values: &tch::Tensor, to: Kind) -> Result<Option<f64>>
     if !can_overflow(values.f_kind()?, to) || values.numel() == 0 {
         return Ok(None);
     }
+    let values = &hollow::readable(values)?;
     let (least, greatest) = numbers(values)?.f_aminmax(None, false)?;
     let ends = tch::Tensor::f_stack(&[least, greatest], 0)?.f_to_kind(to)?;
     if ends.f_isfinite()?.f_all()?.f_int64_value(&[])? == 1 {

@@ -112,7 +112,7 @@ pub(super) fn merge_windows(views: &mut [View; 2]) -> bool {
 }
 
 /// Sets of indices that merge.
-pub(super) struct Sets(Vec<usize>);
+pub(crate) struct Sets(Vec<usize>);
 
 impl Sets {
     pub fn new(len: usize) -> Self {

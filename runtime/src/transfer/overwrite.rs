@@ -11,7 +11,7 @@ use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::sys::block::Block;
 use crate::sys::inspect::inspect;
-use crate::sys::{autograd, stream};
+use crate::sys::{autograd, hollow, stream};
 use crate::tree::{Role, ties};
 
 /// Tensors of up to this many bytes are read together with their neighbours in the file.
@@ -35,6 +35,9 @@ pub(crate) fn overwrite(writes: &[Overwrite<'_>]) -> Result<()> {
     for write in writes {
         let meta = inspect(write.tensor)?;
         meta.expect_writable()?;
+        if meta.hollow {
+            hollow::wake(write.tensor)?;
+        }
         let key = (meta.device()?, Cast { from: write.kind, to: meta.kind()? });
         match directions.iter_mut().find(|(direction, _)| *direction == key) {
             _ if !meta.contiguous || key.0 == AnyDevice::Mps => indirect.push(write),
@@ -101,7 +104,9 @@ fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
 /// Copies `values`, which have its shape, into `tensor`, unseen by autograd.
 pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
     inspect(tensor)?.expect_writable()?;
-    let (mut to, from) = without_repeats(&tensor.f_detach()?, &values.f_detach()?)?;
+    hollow::wake(tensor)?;
+    let (mut to, from) =
+        without_repeats(&tensor.f_detach()?, &hollow::readable(values)?.f_detach()?)?;
     strided::copy_into(&mut to, &from)
 }
 

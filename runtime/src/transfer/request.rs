@@ -7,9 +7,10 @@ use tch::Kind;
 use crate::device::{AnyDevice, Device, Placement};
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
+use crate::outline::is_outlining;
 use crate::sys::inspect::inspect;
 use crate::tree::{
-    Context, InferredTarget, LeafRef, LeafRequest, LeafType, Path, Policy, Role, Selection,
+    Context, InferredTarget, LeafRef, LeafRequest, LeafType, Path, Policy, Role, Selection, Site,
     same_device,
 };
 
@@ -30,6 +31,8 @@ pub(crate) struct Request<'a> {
     pub background: bool,
     /// The copies are bare values, which neither require a gradient nor bring one.
     pub detached: bool,
+    /// It takes no scratch memory on a card, whose budget has no room for any.
+    pub lean: bool,
 }
 
 /// Where leaves go whose new type names no device.
@@ -64,6 +67,7 @@ impl Request<'_> {
         only: None,
         background: false,
         detached: false,
+        lean: false,
     };
 
     /// A move to `device`.
@@ -82,9 +86,12 @@ pub(super) struct Destination {
     pub kind: Option<Kind>,
     /// It is in place already, and the call allows keeping it.
     pub keep: bool,
-    /// These two are as in [`Request`].
+    /// A hollow tensor gets its values. Otherwise its copy is hollow too.
+    pub needs_values: bool,
+    /// These three are as in [`Request`].
     pub background: bool,
     pub detached: bool,
+    pub lean: bool,
 }
 
 /// Several values whose tensors are copied together.
@@ -100,7 +107,7 @@ pub(crate) struct Transfer {
 }
 
 /// Applies a request to one value.
-pub(super) struct RequestPolicy<'a> {
+pub(crate) struct RequestPolicy<'a> {
     request: Request<'a>,
     transfer: &'a Transfer,
     /// Whether any leaf has followed the route; `None` until a leaf is met.
@@ -121,8 +128,9 @@ impl Policy for RequestPolicy<'_> {
         at: &Path<'_>,
         cx: Context<'_>,
     ) -> Result<AnyDevice> {
-        let Request { background, detached, copying, .. } = self.request;
+        let Request { background, detached, lean, copying, .. } = self.request;
         let (mut device, mut kind, mut keep) = (AnyDevice::Cpu(0), None, true);
+        let mut needs_values = false;
         if let Some(now) = leaf.location()? {
             let raw = new.role == Role::Raw;
             let routed = self.routed(now, raw, at, cx);
@@ -132,8 +140,12 @@ impl Policy for RequestPolicy<'_> {
             let always =
                 copying == Copying::Always || copying == Copying::ButCaches && at.transient;
             keep = in_place && kind.is_none() && !always;
+            let is_sent = routed.is_some() && copying != Copying::Never || !in_place;
+            needs_values = is_sent && !(device.is_cpu() && is_outlining());
         }
-        let destination = Destination { role: new.role, device, kind, keep, background, detached };
+        let role = new.role;
+        let destination =
+            Destination { role, device, kind, keep, needs_values, background, detached, lean };
         self.transfer.destinations.borrow_mut().push(destination);
         Ok(device)
     }
@@ -171,6 +183,19 @@ impl Policy for RequestPolicy<'_> {
         record(&self.cast, true);
         let may_share = self.request.copying != Copying::Always;
         Ok(LeafRequest { device, dtype: self.dtype(at, cx), may_share })
+    }
+
+    fn site(&self, site: Option<&Site>, at: &Path<'_>, cx: Context<'_>) -> Option<Site> {
+        let site = site?.clone();
+        match self.route(at, cx) {
+            Route::Stay => Some(site),
+            Route::To(device) => self.request.only.map(|_| Site { device, ..site }),
+            Route::Replace { from, to } => {
+                let [device, home] =
+                    [site.device, site.home].map(|x| if x == from { to } else { x });
+                Some(Site { device, home, ..site })
+            }
+        }
     }
 
     fn dtype(&self, at: &Path<'_>, cx: Context<'_>) -> Option<Kind> {

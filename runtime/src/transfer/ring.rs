@@ -15,6 +15,8 @@ pub(super) struct Ring {
     /// How many turns have been handed out.
     turns: usize,
     streams: Vec<Stream>,
+    /// The transfer takes no scratch memory on a card.
+    pub lean: bool,
 }
 
 /// The use of one buffer.

@@ -23,7 +23,7 @@ pub(super) fn upload(
     cards: Vec<OnCard>,
     cast: Cast,
 ) -> Result<()> {
-    let end = |(card, vectors)| CardEnd::new(card, vectors, cast.to, cast.narrower());
+    let end = |on_card| CardEnd::new(ring, on_card, cast.to, cast.narrower());
     let ends = cards.into_iter().map(end).collect::<Result<Vec<_>>>()?;
     let wire = ends.iter().fold(cast.narrower(), |wire, end| end.wire_or_own(wire));
     for chunk in chunk::cut(&ends[0].vectors, BUFFER / wire.elt_size_in_bytes()) {
@@ -63,7 +63,7 @@ pub(super) fn download(
     targets: &[Bytes<'_>],
     cast: Cast,
 ) -> Result<()> {
-    let end = CardEnd::new(card, vectors, cast.from, cast.narrower())?;
+    let end = CardEnd::new(ring, (card, vectors), cast.from, cast.narrower())?;
     let wire = end.wire_or_own(cast.narrower());
     let (width, target_width) = (wire.elt_size_in_bytes(), cast.to.elt_size_in_bytes());
     let chunks = chunk::cut(&end.vectors, BUFFER / width);
@@ -97,9 +97,9 @@ pub(super) fn between_cards(ring: &mut Ring, from: OnCard, to: OnCard, cast: Cas
     if from.0 == to.0 {
         return queue_copies(&to.1.into_iter().zip(from.1).collect::<Vec<_>>());
     }
-    let from = CardEnd::new(from.0, from.1, cast.from, cast.narrower())?;
+    let from = CardEnd::new(ring, from, cast.from, cast.narrower())?;
     let wire = from.wire_or_own(cast.narrower());
-    let to = CardEnd::new(to.0, to.1, cast.to, wire)?;
+    let to = CardEnd::new(ring, to, cast.to, wire)?;
     let chunks = chunk::cut(&from.vectors, BUFFER / wire.elt_size_in_bytes());
     chunks.iter().try_for_each(|chunk| to.receive(chunk, wire, &from.send(chunk, wire)?))
 }

@@ -7,7 +7,7 @@ use super::overlap::{self, View};
 use super::overwrite::without_repeats;
 use super::strided;
 use crate::error::Result;
-use crate::sys::{autograd::recording, inspect::inspect};
+use crate::sys::{autograd::recording, hollow, inspect::inspect};
 
 /// Views of different dtypes meet at multiples of this many bytes.
 const WIDEST: i64 = 16;
@@ -95,7 +95,7 @@ impl OverlapGroup {
             let from = if item.is_activation {
                 item.tensor.shallow_clone()
             } else {
-                item.tensor.f_detach()?
+                hollow::readable(item.tensor)?.f_detach()?
             };
             let (mut to, from) = without_repeats(&place(&buffer, view, item)?, &from)?;
             strided::copy_into(&mut to, &from)?;

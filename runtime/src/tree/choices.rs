@@ -1,9 +1,13 @@
 //! How a stage runs. It is a node of the tree, so that a call on a model or a part of one reaches it.
 
+use std::sync::Arc;
+
 use tch::Kind;
 
 use super::{Node, NodeMut, Path, Rebuild, Tree, each_node_mut, walks};
+use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::transfer::Lookahead;
 
 /// By default, a stage is a plain call.
 #[derive(Clone, Debug, Default)]
@@ -12,19 +16,39 @@ pub struct Choices {
     pub(crate) recompute: bool,
     /// The dtype that it computes in, if not its weights'.
     pub(crate) arithmetic: Option<Kind>,
+    pub(crate) site: Option<Site>,
+}
+
+/// Where a plan has a stage run. Any of its tensors that are elsewhere are fetched for each call.
+#[derive(Clone, Debug)]
+pub(crate) struct Site {
+    pub device: AnyDevice,
+    /// Where the code between the stages runs, and so where its results go.
+    pub home: AnyDevice,
+    /// Its position among the plan's stages.
+    pub position: usize,
+    /// `None` if the plan has no room for a second stage's weights.
+    pub lookahead: Option<Arc<Lookahead>>,
+}
+
+impl Site {
+    /// Starts to fetch the weights of the next stage that rests elsewhere.
+    pub fn look_ahead(&self, backward: bool) -> Result<()> {
+        self.lookahead.iter().try_for_each(|ahead| ahead.start_after(self.position, backward))
+    }
 }
 
 impl<M> Tree<M> for Choices {
     walks! {
         |self, at, visit|
-        visit(at, Node::Stage),
+        visit(at, Node::Stage(self)),
         visit.node(at, NodeMut::Stage(self))
     }
 }
 
 impl Rebuild<Self> for Choices {
-    fn rebuild(source: &Self, _: &Path<'_>, _: super::Context<'_>) -> Result<Self> {
-        Ok(source.clone())
+    fn rebuild(source: &Self, at: &Path<'_>, cx: super::Context<'_>) -> Result<Self> {
+        Ok(Self { site: cx.policy.site(source.site.as_ref(), at, cx), ..*source })
     }
 }
 

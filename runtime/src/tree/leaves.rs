@@ -57,7 +57,7 @@ macro_rules! typed_leaves {
 
             fn walk_mut<'a, 's: 'a>(&'a mut self, at: &Path<'_>, visit: &mut dyn VisitMut<'a, 's>) -> Result<()> where Self: 's {
                 let Handle { tch, device, .. } = &mut self$(.$field)*.handle;
-                visit.node(at, NodeMut::Tensor(LeafMut { tch, device: Some(*device), declared: Self::SPEC }))
+                visit.node(at, NodeMut::Tensor(LeafMut { tch, device: Some(device), declared: Self::SPEC }))
             }
         }
 

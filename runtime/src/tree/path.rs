@@ -23,6 +23,8 @@ pub struct Path<'a> {
     pub(crate) list_len: usize,
     /// In a cell or a lock, and so open to writes through `&`.
     pub(crate) in_cell: bool,
+    /// In the module of a stage.
+    pub(crate) in_stage: bool,
     /// The rule that the nearest field with one gives.
     pub(crate) merge: Option<Merge>,
 }
@@ -110,6 +112,7 @@ impl<'a> Path<'a> {
         batching: Batching::Bare,
         list_len: 0,
         in_cell: false,
+        in_stage: false,
         merge: None,
     };
 
@@ -130,6 +133,10 @@ impl<'a> Path<'a> {
 
     pub(crate) fn in_cell(&self) -> Self {
         Self { in_cell: true, ..*self }
+    }
+
+    pub(crate) fn in_stage(&self) -> Self {
+        Self { in_stage: true, ..*self }
     }
 
     /// The same place, below which a scatter splits nothing.
@@ -167,6 +174,7 @@ impl<'a> Path<'a> {
             batching,
             list_len: 0,
             in_cell: self.in_cell,
+            in_stage: self.in_stage,
             merge: label.merge.or(self.merge),
         })
     }

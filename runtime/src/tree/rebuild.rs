@@ -5,7 +5,7 @@ use std::{fmt::Debug, ops::Range};
 use tch::Kind;
 
 use self::InferredTarget::{All, Ambiguous, NoParameter};
-use super::{LeafRef, LeafRequest, LeafType, Moves, Path, Tree};
+use super::{LeafRef, LeafRequest, LeafType, Moves, Path, Site, Tree};
 use crate::device::{AnyDevice, Device, Placement};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -69,6 +69,11 @@ pub(crate) trait Policy {
         _: Context<'_>,
     ) -> Result<LeafRequest> {
         Ok(LeafRequest { device: None, dtype: None, may_share: false })
+    }
+
+    /// Where the stage at a path is to run, given where it does.
+    fn site(&self, site: Option<&Site>, _: &Path<'_>, _: Context<'_>) -> Option<Site> {
+        site.cloned()
     }
 
     /// The dtype that dynamic floats get.

@@ -7,6 +7,7 @@ use super::{LeafType, Merge, Role, Tree, each_tensor, each_tensor_mut, same_devi
 use crate::device::AnyDevice;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::hollow;
 use crate::sys::inspect::{Id, TensorMeta, inspect};
 use crate::sys::tensors::SyncTensor;
 use crate::tensor::Tensor;
@@ -36,6 +37,7 @@ pub struct TensorEntry {
     pub(crate) memory: Id,
     /// It is in a cell or a lock, and so open to writes through `&`.
     pub(crate) in_cell: bool,
+    pub(crate) in_stage: bool,
     pub(crate) merge: Option<Merge>,
     pub(crate) tie: Option<usize>,
     pub(crate) view_of: Option<usize>,
@@ -61,6 +63,12 @@ impl TensorEntry {
         Tensor::assume(self.tensor.shallow_clone(), self.device)
     }
 
+    /// The same, or for a hollow tensor a copy of its values.
+    pub(crate) fn readable(&self) -> Result<Tensor> {
+        let values = hollow::readable(&self.tensor).map_err(|error| error.at(&self.path))?;
+        Ok(Tensor::assume(values, self.device))
+    }
+
     /// Whether it is a parameter, trainable or frozen, and not a buffer.
     pub fn is_parameter(&self) -> bool {
         self.parameter
@@ -83,6 +91,11 @@ impl TensorEntry {
 
     pub(crate) fn meta(&self) -> Result<TensorMeta<'_>> {
         inspect(&self.tensor).map_err(|error| error.at(&self.path))
+    }
+
+    /// Whether a stage may keep it away from its device, since no forward pass writes it.
+    pub(crate) fn rests(&self) -> bool {
+        self.parameter && !self.transient && !self.in_cell
     }
 
     pub(crate) fn is_raw(&self) -> bool {
@@ -152,6 +165,7 @@ pub(crate) fn table<M>(value: &(impl Tree<M> + ?Sized)) -> Result<Vec<TensorEntr
             saved: !at.transient,
             first_saved: !at.transient,
             in_cell: at.in_cell,
+            in_stage: at.in_stage,
             merge: at.merge,
             tie: None,
             view_of: None,

@@ -111,7 +111,7 @@ pub enum Node<'a> {
     /// A layer's switch between training and evaluation.
     Mode,
     /// A [`Stage`](crate::Stage), before its module.
-    Stage,
+    Stage(&'a Choices),
     /// A plain value that checkpoints hold.
     Stored(&'a dyn Stored),
     /// Anything that a [`Part`](super::Part) leaves out.
@@ -146,7 +146,7 @@ pub struct LeafRef<'a> {
 /// A leaf whose tensor may be replaced by another that agrees with `declared` and `device`.
 pub struct LeafMut<'a> {
     pub(crate) tch: &'a mut tch::Tensor,
-    pub(crate) device: Option<AnyDevice>,
+    pub(crate) device: Option<&'a mut AnyDevice>,
     pub(crate) declared: &'static LeafType,
 }
 
@@ -213,7 +213,13 @@ impl LeafRef<'_> {
 
 impl<'a> LeafMut<'a> {
     pub(crate) fn into_ref(self) -> LeafRef<'a> {
-        LeafRef { tch: self.tch, device: self.device, declared: self.declared }
+        LeafRef { tch: self.tch, device: self.device.copied(), declared: self.declared }
+    }
+
+    /// Makes the leaf a handle on `tensor`, which is on a `device` that its type allows.
+    pub(crate) fn set(self, tensor: &tch::Tensor, device: AnyDevice) {
+        *self.tch = tensor.shallow_clone();
+        self.device.into_iter().for_each(|own| *own = device);
     }
 }
 

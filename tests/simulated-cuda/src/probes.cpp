@@ -55,6 +55,14 @@ void simcuda_reset_counters() noexcept {
   for (auto [name, value] : named_counters()) *value = 0;
 }
 
+// The most bytes that tensors have had on `card` since the last call.
+size_t simcuda_take_peak(size_t card) noexcept {
+  if (!started) return 0;
+  size_t peak = card_allocator().getDeviceStats(card).allocated_bytes[0].peak;
+  card_allocator().resetPeakStats(card);
+  return peak;
+}
+
 bool simcuda_has_context(size_t card) noexcept { return has_context(card); }
 
 // Makes the stream of this number the calling thread's current one on `card`.

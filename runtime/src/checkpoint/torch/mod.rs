@@ -16,7 +16,7 @@ use super::header::MAX_LEN;
 use super::refused;
 use super::stored::Listing;
 use crate::error::{Result, printable};
-use crate::transfer::Medium;
+use crate::sys::medium::Medium;
 
 /// The number that the older format starts with, as it is in its pickle.
 const MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";

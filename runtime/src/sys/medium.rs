@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
+use super::bytes::Bytes;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::bytes::Bytes;
 
 pub(crate) enum Medium<'a> {
     /// Read, not mapped, so that a file that shrinks is an error and not a crash.
@@ -36,6 +36,16 @@ impl Medium<'_> {
             }
             _ => Error::io(error).within("the file could not be read"),
         })
+    }
+
+    /// Has the system begin to read the `len` bytes from `offset` on, which are soon to be needed.
+    pub fn will_need(&self, offset: u64, len: usize) {
+        #[cfg(target_os = "linux")]
+        if let Self::File(file) = self {
+            let file = std::os::fd::AsRawFd::as_raw_fd(file);
+            // SAFETY: the file is open, and the call only gives advice.
+            unsafe { libc::posix_fadvise(file, offset as _, len as _, libc::POSIX_FADV_WILLNEED) };
+        }
     }
 
     /// A reader of the bytes from `start` up to `end`, whose positions are those of the whole.

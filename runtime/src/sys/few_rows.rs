@@ -1,0 +1,233 @@
+//! A product of a few rows with a large matrix of `f32` on the host, as for a short prompt or a small batch.
+//!
+//! libtorch's BLAS first copies the matrix into a layout of its own, which then takes half as long as the
+//! arithmetic. These kernels read it where it is, and fetch ahead while they compute.
+
+use tch::{Kind, Tensor};
+
+use super::inspect::{TensorMeta, inspect};
+use super::threads;
+use crate::error::Result;
+
+/// With more rows, libtorch's copy pays for itself.
+const MOST_ROWS: i64 = 128;
+
+/// Both sides of the matrix are multiples of this many elements, which are one cache line.
+const LINE: usize = 16;
+
+/// `out[row, column]` gets `x[row, k] * weight[column, k]` added for each `k` below `depth`.
+#[derive(Clone, Copy)]
+struct Operands {
+    x: *const f32,
+    weight: *const f32,
+    out: *mut f32,
+    rows: usize,
+    depth: usize,
+    columns: usize,
+}
+
+// SAFETY: the threads only read `x` and `weight`, and each writes columns of its own.
+unsafe impl Sync for Operands {}
+
+/// Whether [`product`] takes so many `rows` with this `weight`, and is the faster.
+pub(super) fn suits(rows: i64, weight: &TensorMeta<'_>) -> bool {
+    // An unoptimised build of the loops is far slower than libtorch, and so they are than AVX-512.
+    #[cfg(target_arch = "x86_64")]
+    if cfg!(optimized) && !is_x86_feature_detected!("avx512f") {
+        return (2..=MOST_ROWS).contains(&rows) && weight.elements >= 1 << 16 && fits(weight);
+    }
+    false
+}
+
+fn fits(weight: &TensorMeta<'_>) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        let is_even = |&size: &i64| size > 0 && (size as usize).is_multiple_of(LINE);
+        return weight.dense && weight.sizes().len() == 2 && weight.sizes().iter().all(is_even);
+    }
+    false
+}
+
+/// The matrix `x` times the transpose of `weight`, plus `bias`.
+pub(super) fn product(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let x = x.f_contiguous()?;
+    let (input, weights) = (inspect(&x)?, inspect(weight)?);
+    assert!(fits(&weights) && [input.kind()?, weights.kind()?] == [Kind::Float; 2]);
+    let (&[rows, depth], &[columns, width]) = (input.sizes(), weights.sizes()) else {
+        unreachable!("they are matrices")
+    };
+    assert!(rows > 0 && depth == width);
+    let mut result = Tensor::f_empty([rows, columns], (Kind::Float, tch::Device::Cpu))?;
+    bias.map_or(Ok(()), |bias| result.f_copy_(bias))?;
+    let all = &Operands {
+        x: input.bytes()?.pointer()?.cast(),
+        weight: weights.bytes()?.pointer()?.cast(),
+        out: inspect(&result)?.bytes()?.pointer()?.cast(),
+        rows: rows as usize,
+        depth: depth as usize,
+        columns: columns as usize,
+    };
+    let share = (all.columns / LINE).div_ceil(tch::get_num_threads().max(1) as usize) * LINE;
+    let (starts, has_bias) = ((0..all.columns).step_by(share).collect(), bias.is_some());
+    threads::for_each(starts, |start, (): &mut ()| {
+        let columns = start..all.columns.min(start + share);
+        // SAFETY: the pointers are good for dense matrices of these sizes, which `fits` has checked, as it
+        // has the processor's features.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            for row in (0..all.rows).filter(|_| !has_bias) {
+                all.out.add(row * all.columns + start).write_bytes(0, columns.len());
+            }
+            match weights.contiguous {
+                true => avx2::along_rows(all, columns),
+                false => avx2::along_columns(all, columns),
+            }
+        }
+        Ok(())
+    })?;
+    Ok(result)
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2 {
+    use std::arch::x86_64::*;
+    use std::{array, ops::Range};
+
+    use super::{LINE, Operands};
+
+    /// For a row-major `weight`: dot products of three rows with four of its own at a time.
+    ///
+    /// # Safety
+    /// The operands must be as [`product`](super::product) checks, and `columns` whole lines within them.
+    #[target_feature(enable = "avx2,fma")]
+    pub unsafe fn along_rows(all: &Operands, columns: Range<usize>) {
+        // So much of `x` stays in the second cache.
+        let step = all.depth.div_ceil(all.depth.div_ceil(768)).next_multiple_of(LINE);
+        for start in (0..all.depth).step_by(step) {
+            let len = step.min(all.depth - start);
+            let share = (4 * len / LINE).div_ceil(all.rows.div_ceil(3));
+            for column in columns.clone().step_by(4) {
+                let weights = all.weight.wrapping_add(column * all.depth + start);
+                let mut ahead = (0..len).step_by(LINE).flat_map(|k| (4..8).map(move |j| (j, k)));
+                for row in (0..all.rows).step_by(3) {
+                    for (j, k) in ahead.by_ref().take(share) {
+                        _mm_prefetch::<_MM_HINT_T1>(weights.wrapping_add(j * all.depth + k).cast());
+                    }
+                    let xs = all.rows_from::<3>(row, start);
+                    let mut sums = [[_mm256_setzero_ps(); 4]; 3];
+                    for k in (0..len / 8).map(|eighth| eighth * 8) {
+                        // SAFETY: the eight elements from `k` on are within each of the rows.
+                        let x = xs.map(|x| unsafe { _mm256_loadu_ps(x.add(k)) });
+                        for j in 0..4 {
+                            // SAFETY: as above.
+                            let weight = unsafe { _mm256_loadu_ps(weights.add(j * all.depth + k)) };
+                            for (sums, x) in sums.iter_mut().zip(x) {
+                                sums[j] = _mm256_fmadd_ps(x, weight, sums[j]);
+                            }
+                        }
+                    }
+                    for (row, [a, b, c, d]) in (row..all.rows).zip(sums) {
+                        let both = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+                        let (low, high) =
+                            (_mm256_castps256_ps128(both), _mm256_extractf128_ps::<1>(both));
+                        // SAFETY: the four columns are within the row.
+                        unsafe {
+                            let out = all.out.add(row * all.columns + column);
+                            _mm_storeu_ps(
+                                out,
+                                _mm_add_ps(_mm_loadu_ps(out), _mm_add_ps(low, high)),
+                            );
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// For a transposed `weight`, as in the backward pass: six rows times one line of columns at a time.
+    ///
+    /// # Safety
+    /// As for [`along_rows`].
+    #[target_feature(enable = "avx2,fma")]
+    pub unsafe fn along_columns(all: &Operands, columns: Range<usize>) {
+        const STEP: usize = 192;
+        // The lines of one panel would evict each other where they are.
+        let mut panel = [[_mm256_setzero_ps(); 2]; STEP];
+        for start in (0..all.depth).step_by(STEP) {
+            let panel = &mut panel[..STEP.min(all.depth - start)];
+            let share = STEP.div_ceil(all.rows.div_ceil(6));
+            for column in columns.clone().step_by(LINE) {
+                let line =
+                    |k: usize, column: usize| all.weight.wrapping_add(k * all.columns + column);
+                for (k, halves) in (start..).zip(&mut *panel) {
+                    // SAFETY: the line is within the matrix.
+                    *halves = [0, 8].map(|half| unsafe { _mm256_loadu_ps(line(k, column + half)) });
+                }
+                let (next, next_column) = match column + LINE < columns.end {
+                    true => (start, column + LINE),
+                    false => (start + STEP, columns.start),
+                };
+                let mut ahead = next..next + STEP;
+                for row in (0..all.rows).step_by(6) {
+                    for k in ahead.by_ref().take(share) {
+                        _mm_prefetch::<_MM_HINT_T1>(line(k, next_column).cast());
+                    }
+                    let xs = all.rows_from::<6>(row, start);
+                    let mut sums = [[_mm256_setzero_ps(); 2]; 6];
+                    for (k, &[low, high]) in panel.iter().enumerate() {
+                        for (sums, x) in sums.iter_mut().zip(xs) {
+                            // SAFETY: `k` is within the row.
+                            let x = _mm256_set1_ps(unsafe { x.add(k).read() });
+                            *sums = [
+                                _mm256_fmadd_ps(x, low, sums[0]),
+                                _mm256_fmadd_ps(x, high, sums[1]),
+                            ];
+                        }
+                    }
+                    for (row, sums) in (row..all.rows).zip(sums) {
+                        for (half, sum) in [0, 8].into_iter().zip(sums) {
+                            // SAFETY: the line of columns is within the row.
+                            unsafe {
+                                let out = all.out.add(row * all.columns + column + half);
+                                _mm256_storeu_ps(out, _mm256_add_ps(_mm256_loadu_ps(out), sum));
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    impl Operands {
+        /// Where `N` rows of `x` have the element `k`. The last row stands in for those past it.
+        #[inline(always)]
+        fn rows_from<const N: usize>(&self, first: usize, k: usize) -> [*const f32; N] {
+            array::from_fn(|i| self.x.wrapping_add((first + i).min(self.rows - 1) * self.depth + k))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_gives_libtorchs_product_in_either_layout() -> Result<()> {
+        tch::manual_seed(0);
+        let random = |sizes: &[i64]| Tensor::randn(sizes, tch::kind::FLOAT_CPU);
+        for (rows, depth, columns) in [(1, 16, 16), (2, 208, 48), (7, 1552, 16), (13, 32, 112)] {
+            let (x, bias) = (random(&[depth, rows]).tr(), random(&[columns]));
+            for weight in [random(&[columns, depth]), random(&[depth, columns]).tr()] {
+                for bias in
+                    [None, Some(&bias)].into_iter().filter(|_| fits(&inspect(&weight).unwrap()))
+                {
+                    let found = product(&x, &weight, bias)?;
+                    assert!(found.allclose(&x.linear(&weight, bias), 1e-5, 2e-4, false));
+                }
+            }
+        }
+        assert!(!fits(&inspect(&random(&[16, 24]))?));
+        assert!(!fits(&inspect(&random(&[16, 32]).narrow(1, 0, 16))?));
+        Ok(())
+    }
+}

@@ -5,6 +5,7 @@ A request is a dtype, a piece of work and a length; the answer is milliseconds.
 
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -17,6 +18,7 @@ DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 NEW_TOKENS = 32
 DEVICE = sys.argv[1]
 
+warnings.simplefilter("ignore", FutureWarning)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 FOLDER = snapshot_download(

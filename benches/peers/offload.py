@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ if not usable:
 
 import transformers  # noqa: E402
 
+warnings.simplefilter("ignore", FutureWarning)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 others = ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"]

@@ -18,6 +18,7 @@ pages! {
     checkpoints: "checkpoints", "Saving and loading safetensors.";
     training: "training", "Layers, optimizers, schedules, mixed precision, adapters and resuming.";
     stages: "stages", "Recomputation, and a block's own dtype.";
+    large_models: "large-models", "Sizing without memory, splitting over devices, and offloading.";
     parallel: "parallel", "Scatter, gather, replicas and `torchrun`.";
     from_tch: "from-tch", "Taking a tch model across.";
     performance: "performance", "Every measured figure, with its method.";

@@ -23,6 +23,7 @@ pages! {
     derives: "docs/derives.md",
     devices: "docs/devices.md",
     from_tch: "docs/from-tch.md",
+    large_models: "docs/large-models.md",
     parallel: "docs/parallel.md",
     parameters: "docs/parameters.md",
     stages: "docs/stages.md",

@@ -15,7 +15,7 @@ const MOST_ROWS: i64 = 128;
 /// Both sides of the matrix are multiples of this many elements, which are one cache line.
 const LINE: usize = 16;
 
-/// `out[row, column]` gets `x[row, k] * weight[column, k]` added for each `k` below `depth`.
+/// `out[row, column]` is the sum of `x[row, k] * weight[column, k]` for each `k` below `depth`.
 #[derive(Clone, Copy)]
 struct Operands {
     x: *const f32,
@@ -24,6 +24,8 @@ struct Operands {
     rows: usize,
     depth: usize,
     columns: usize,
+    /// `out` starts with a bias, and not with arbitrary elements.
+    has_bias: bool,
 }
 
 // SAFETY: the threads only read `x` and `weight`, and each writes columns of its own.
@@ -66,18 +68,15 @@ pub(super) fn product(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Res
         rows: rows as usize,
         depth: depth as usize,
         columns: columns as usize,
+        has_bias: bias.is_some(),
     };
     let share = (all.columns / LINE).div_ceil(tch::get_num_threads().max(1) as usize) * LINE;
-    let (starts, has_bias) = ((0..all.columns).step_by(share).collect(), bias.is_some());
-    threads::for_each(starts, |start, (): &mut ()| {
+    threads::for_each((0..all.columns).step_by(share).collect(), |start, (): &mut ()| {
         let columns = start..all.columns.min(start + share);
         // SAFETY: the pointers are good for dense matrices of these sizes, which `fits` has checked, as it
         // has the processor's features.
         #[cfg(target_arch = "x86_64")]
         unsafe {
-            for row in (0..all.rows).filter(|_| !has_bias) {
-                all.out.add(row * all.columns + start).write_bytes(0, columns.len());
-            }
             match weights.contiguous {
                 true => avx2::along_rows(all, columns),
                 false => avx2::along_columns(all, columns),
@@ -105,13 +104,16 @@ mod avx2 {
         let step = all.depth.div_ceil(all.depth.div_ceil(768)).next_multiple_of(LINE);
         for start in (0..all.depth).step_by(step) {
             let len = step.min(all.depth - start);
-            let share = (4 * len / LINE).div_ceil(all.rows.div_ceil(3));
+            let share = (len / LINE).div_ceil(all.rows.div_ceil(3)) * LINE;
             for column in columns.clone().step_by(4) {
                 let weights = all.weight.wrapping_add(column * all.depth + start);
-                let mut ahead = (0..len).step_by(LINE).flat_map(|k| (4..8).map(move |j| (j, k)));
                 for row in (0..all.rows).step_by(3) {
-                    for (j, k) in ahead.by_ref().take(share) {
-                        _mm_prefetch::<_MM_HINT_T1>(weights.wrapping_add(j * all.depth + k).cast());
+                    for k in (row / 3 * share..len.min(row / 3 * share + share)).step_by(LINE) {
+                        for j in 4..8 {
+                            _mm_prefetch::<_MM_HINT_T1>(
+                                weights.wrapping_add(j * all.depth + k).cast(),
+                            );
+                        }
                     }
                     let xs = all.rows_from::<3>(row, start);
                     let mut sums = [[_mm256_setzero_ps(); 4]; 3];
@@ -133,10 +135,9 @@ mod avx2 {
                         // SAFETY: the four columns are within the row.
                         unsafe {
                             let out = all.out.add(row * all.columns + column);
-                            _mm_storeu_ps(
-                                out,
-                                _mm_add_ps(_mm_loadu_ps(out), _mm_add_ps(low, high)),
-                            );
+                            let old =
+                                if all.adds(start) { _mm_loadu_ps(out) } else { _mm_setzero_ps() };
+                            _mm_storeu_ps(out, _mm_add_ps(old, _mm_add_ps(low, high)));
                         }
                     }
                 }
@@ -189,7 +190,12 @@ mod avx2 {
                             // SAFETY: the line of columns is within the row.
                             unsafe {
                                 let out = all.out.add(row * all.columns + column + half);
-                                _mm256_storeu_ps(out, _mm256_add_ps(_mm256_loadu_ps(out), sum));
+                                let old = if all.adds(start) {
+                                    _mm256_loadu_ps(out)
+                                } else {
+                                    _mm256_setzero_ps()
+                                };
+                                _mm256_storeu_ps(out, _mm256_add_ps(old, sum));
                             }
                         }
                     }
@@ -199,6 +205,11 @@ mod avx2 {
     }
 
     impl Operands {
+        /// Whether `out` has something already when the sums from `k` on come.
+        fn adds(&self, k: usize) -> bool {
+            k > 0 || self.has_bias
+        }
+
         /// Where `N` rows of `x` have the element `k`. The last row stands in for those past it.
         #[inline(always)]
         fn rows_from<const N: usize>(&self, first: usize, k: usize) -> [*const f32; N] {

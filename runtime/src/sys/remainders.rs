@@ -1,14 +1,10 @@
 //! The host's kernels for 16-bit weights with remainders, which `optim::widened` describes.
 
 use half::f16;
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use tch::Kind;
 
 use super::bytes::Bytes;
 use crate::error::Result;
-
-/// So many elements are converted at a time, on the stack.
-const BLOCK: usize = 256;
 
 /// Turns each of `remainders` into the `f32` value of its weight, and writes `gradients` to `wide` as `f32`.
 pub(crate) fn widen(
@@ -16,152 +12,122 @@ pub(crate) fn widen(
     [weights, remainders, gradients, wide]: [Bytes<'_>; 4],
 ) -> Result<()> {
     let count = weights.len() / 2;
-    let (weights, remainders) =
-        (Run::<u16>::of(weights, count)?, Run::<f32>::of(remainders, count)?);
-    let (gradients, wide) = (Run::<u16>::of(gradients, count)?, Run::<f32>::of(wide, count)?);
-    each_block(
-        count,
-        #[inline(always)]
-        |start| {
-            let (bits, remainder) = (weights.read(start), remainders.read(start));
-            let weight = to_f32(kind, &bits);
-            let sum: [f32; BLOCK] = std::array::from_fn(|i| weight[i] + remainder[i]);
-            let rounded = from_f32(kind, &sum);
-            let value =
-                std::array::from_fn(|i| if rounded[i] == bits[i] { sum[i] } else { weight[i] });
-            remainders.write(start, &value);
-            wide.write(start, &to_f32(kind, &gradients.read(start)));
-        },
-    );
+    let (weights, remainders) = (start::<u16>(weights, count)?, start::<f32>(remainders, count)?);
+    let (gradients, wide) = (start::<u16>(gradients, count)?, start::<f32>(wide, count)?);
+    // SAFETY: each pointer is good for `count` elements.
+    each!(kind, count, |i, to_f32, from_f32| unsafe {
+        let bits = weights.add(i).read();
+        let sum = to_f32(bits) + remainders.add(i).read();
+        remainders.add(i).write(if from_f32(sum) == bits { sum } else { to_f32(bits) });
+        wide.add(i).write(to_f32(gradients.add(i).read()));
+    });
     Ok(())
 }
 
 /// The way back: rounds each of `values` to its weight, and leaves what that took from it.
 pub(crate) fn narrow(kind: Kind, weights: Bytes<'_>, values: Bytes<'_>) -> Result<()> {
     let count = weights.len() / 2;
-    let (weights, values) = (Run::<u16>::of(weights, count)?, Run::<f32>::of(values, count)?);
-    each_block(
-        count,
-        #[inline(always)]
-        |start| {
-            let value = values.read(start);
-            let bits = from_f32(kind, &value);
-            let weight = to_f32(kind, &bits);
-            weights.write(start, &bits);
-            values.write(start, &std::array::from_fn(|i| value[i] - weight[i]));
-        },
-    );
+    let (weights, values) = (start::<u16>(weights, count)?, start::<f32>(values, count)?);
+    // SAFETY: each pointer is good for `count` elements.
+    each!(kind, count, |i, to_f32, from_f32| unsafe {
+        let value = values.add(i).read();
+        weights.add(i).write(from_f32(value));
+        values.add(i).write(value - to_f32(from_f32(value)));
+    });
     Ok(())
 }
 
+/// A pointer that is good for `count` elements.
+fn start<T>(bytes: Bytes<'_>, count: usize) -> Result<*mut T> {
+    let start = bytes.slice(0..count * size_of::<T>()).pointer()?.cast::<T>();
+    assert!(start.is_aligned());
+    Ok(start)
+}
+
+/// Runs a body for each index, with the conversions of a dtype.
+macro_rules! each {
+    ($kind:ident, $count:ident, |$i:ident, $to:ident, $from:ident| $body:expr) => {
+        match $kind {
+            Kind::Half => each!(@ $count, $i, $to = f16_to_f32, $from = f32_to_f16, $body),
+            _ => each!(@ $count, $i, $to = bf16_to_f32, $from = f32_to_bf16, $body),
+        }
+    };
+    (@ $count:ident, $i:ident, $to:ident = $widen:ident, $from:ident = $round:ident, $body:expr) => {{
+        let ($to, $from) = ($widen, $round);
+        in_vectors($count, #[inline(always)] move |$i| $body)
+    }};
+}
+use each;
+
 #[inline(always)]
-fn each_block(count: usize, work: impl Fn(usize)) {
+fn in_vectors(count: usize, work: impl Fn(usize)) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
         fn twice_as_wide(count: usize, work: impl Fn(usize)) {
-            for block in 0..count.div_ceil(BLOCK) {
-                work(block * BLOCK);
+            for index in 0..count {
+                work(index);
             }
         }
         // SAFETY: the processor has the feature.
         return unsafe { twice_as_wide(count, work) };
     }
-    (0..count).step_by(BLOCK).for_each(work);
+    (0..count).for_each(work);
+}
+
+// `half` converts with branches, which would keep the loops out of vector registers.
+
+#[inline(always)]
+fn bf16_to_f32(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
 }
 
 #[inline(always)]
-fn to_f32(kind: Kind, bits: &[u16; BLOCK]) -> [f32; BLOCK] {
-    let mut values = [0.0; BLOCK];
-    match kind {
-        Kind::Half => bits.reinterpret_cast::<f16>().convert_to_f32_slice(&mut values),
-        _ => values
-            .iter_mut()
-            .zip(bits)
-            .for_each(|(x, &bits)| *x = f32::from_bits(u32::from(bits) << 16)),
-    }
-    values
+fn f32_to_bf16(value: f32) -> u16 {
+    let to_even = value.to_bits().wrapping_add(0x7fff + (value.to_bits() >> 16 & 1));
+    (if value.is_nan() { f32::NAN.to_bits() } else { to_even } >> 16) as u16
+}
+
+/// How much greater the bias of an `f32`'s exponent is than that of an `f16`, in its place.
+const REBIAS: u32 = (127 - 15) << 23;
+
+#[inline(always)]
+fn f16_to_f32(bits: u16) -> f32 {
+    let (sign, size) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
+    let subnormal = (size as i32 as f32 * f16::MIN_POSITIVE_SUBNORMAL.to_f32_const()).to_bits();
+    let other = (size << 13) + if size >= 0x7c00 { 2 * REBIAS } else { REBIAS };
+    f32::from_bits(sign | if size < 0x400 { subnormal } else { other })
 }
 
 #[inline(always)]
-fn from_f32(kind: Kind, values: &[f32; BLOCK]) -> [u16; BLOCK] {
-    let mut bits = [0; BLOCK];
-    if kind == Kind::Half {
-        bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(values);
-        return bits;
-    }
-    // `half` rounds with branches, which keep the loop out of vector registers.
-    for (bits, value) in bits.iter_mut().zip(values) {
-        let to_even = value.to_bits().wrapping_add(0x7fff + (value.to_bits() >> 16 & 1));
-        *bits = (if value.is_nan() { f32::NAN.to_bits() } else { to_even } >> 16) as u16;
-    }
-    bits
-}
-
-/// Elements that libtorch also uses, and that are therefore only copied.
-struct Run<'a, T>(*mut T, usize, std::marker::PhantomData<Bytes<'a>>);
-
-impl<'a, T: Copy + Default> Run<'a, T> {
-    fn of(bytes: Bytes<'a>, count: usize) -> Result<Self> {
-        Ok(Self(
-            bytes.slice(0..count * size_of::<T>()).pointer()?.cast(),
-            count,
-            Default::default(),
-        ))
-    }
-
-    /// The block from `start` on, with zeros past the end.
-    #[inline(always)]
-    fn read(&self, start: usize) -> [T; BLOCK] {
-        let (left, mut block) = (self.1.saturating_sub(start), [T::default(); BLOCK]);
-        let from = self.0.wrapping_add(start);
-        // SAFETY: only elements below the count are read, and any bits are a `u16` or an `f32`.
-        unsafe {
-            if left >= BLOCK {
-                return from.cast::<[T; BLOCK]>().read_unaligned();
-            }
-            from.cast::<u8>().copy_to(block.as_mut_ptr().cast(), left * size_of::<T>());
-        }
-        block
-    }
-
-    #[inline(always)]
-    fn write(&self, start: usize, block: &[T; BLOCK]) {
-        let (left, to) = (self.1.saturating_sub(start), self.0.wrapping_add(start));
-        // SAFETY: only elements below the count are written.
-        unsafe {
-            match left >= BLOCK {
-                true => to.cast::<[T; BLOCK]>().write_unaligned(*block),
-                false => to.cast::<u8>().copy_from(block.as_ptr().cast(), left * size_of::<T>()),
-            }
-        }
-    }
+fn f32_to_f16(value: f32) -> u16 {
+    let (sign, size) = (value.to_bits() >> 16 & 0x8000, value.abs().to_bits());
+    // Beside 0.5, the last bit of an `f32` has the size of the least `f16`, so the sum rounds to those.
+    let subnormal = (value.abs() + 0.5).to_bits().wrapping_sub(0.5_f32.to_bits());
+    let normal =
+        (size.wrapping_sub(REBIAS).wrapping_add(0xfff + (size >> 13 & 1)) >> 13).min(0x7c00);
+    let finite = if size < REBIAS + (1 << 23) { subnormal } else { normal };
+    (sign | if value.is_nan() { 0x7e00 } else { finite }) as u16
 }
 
 #[cfg(test)]
 mod tests {
-    use tch::Tensor;
+    use half::bf16;
 
     use super::*;
-    use crate::sys::inspect::inspect;
 
     #[test]
-    fn it_rounds_as_libtorch_does() -> Result<()> {
-        tch::manual_seed(0);
-        let special = [0.0, 1.003_906_3, 1.011_718_8, 65520.0, f32::MAX, f32::NEG_INFINITY, 1e-40];
-        let bits = Tensor::randint_low(
-            -2_000_000_000,
-            2_000_000_000,
-            [1000],
-            (Kind::Int, tch::Device::Cpu),
-        );
-        let values = Tensor::cat(&[bits.view_dtype(Kind::Float), Tensor::from_slice(&special)], 0);
-        for kind in [Kind::Half, Kind::BFloat16] {
-            let (weights, rest) = (values.zeros_like().to_kind(kind), values.copy());
-            narrow(kind, inspect(&weights)?.bytes()?, inspect(&rest)?.bytes()?)?;
-            assert!(weights.allclose(&values.to_kind(kind), 0.0, 0.0, true));
-            assert!(rest.allclose(&(&values - weights.to_kind(Kind::Float)), 0.0, 0.0, true));
+    fn the_conversions_are_those_of_half() {
+        let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+        for bits in 0..=u16::MAX {
+            assert!(same(f16_to_f32(bits), f16::from_bits(bits).to_f32()));
+            // Each value, and those at and around the ties of both dtypes.
+            for low in [0, 1, 0xfff, 0x1000, 0x1001, 0x2000, 0x3000, 0x7fff, 0x8000, 0x8001, 0xf000]
+            {
+                let value = f32::from_bits(u32::from(bits) << 16 | low);
+                assert!(same(f16_to_f32(f32_to_f16(value)), f16::from_f32(value).to_f32()));
+                assert!(same(bf16_to_f32(f32_to_bf16(value)), bf16::from_f32(value).to_f32()));
+            }
         }
-        Ok(())
     }
 }

@@ -11,41 +11,49 @@ unsafe extern "C" {
     safe fn tt_dismiss_threads();
     fn tt_on_threads(
         threads: i64,
-        work: unsafe extern "C" fn(*const c_void),
+        work: unsafe extern "C" fn(*const c_void, usize),
         context: *const c_void,
     ) -> Status;
 }
 
-type Work<'a> = &'a (dyn Fn() + Sync);
+type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
-unsafe extern "C" fn call(context: *const c_void) {
+unsafe extern "C" fn call(context: *const c_void, thread: usize) {
     // SAFETY: `for_each` passes a `Work` that outlives the bridge call.
-    unsafe { (*context.cast::<Work<'_>>())() }
+    unsafe { (*context.cast::<Work<'_>>())(thread) }
 }
 
 /// Runs `work` on each task, on as many threads as libtorch is set to use, until one fails.
-/// Each thread has a `State` of its own.
+/// Each thread has a `State` of its own. It starts with the task of its own number, so that work which is cut
+/// alike twice finds its memory in the same core's cache.
 pub(crate) fn for_each<Task: Send, State: Default>(
     tasks: Vec<Task>,
     work: impl Fn(Task, &mut State) -> Result<()> + Sync,
 ) -> Result<()> {
     let threads = tasks.len() as i64;
-    let queue = Mutex::new((tasks.into_iter(), Ok(Ok(()))));
+    // The tasks, the position before which all are taken, and the outcome.
+    let queue = Mutex::new((Vec::from_iter(tasks.into_iter().map(Some)), 0, Ok(Ok(()))));
     let lock = || queue.lock().unwrap_or_else(PoisonError::into_inner);
-    let next = || lock().0.next();
-    let drain: Work<'_> = &|| {
+    let next = || {
+        let (tasks, taken, _) = &mut *lock();
+        tasks.iter_mut().skip(*taken).inspect(|_| *taken += 1).find_map(Option::take)
+    };
+    let drain: Work<'_> = &|thread| {
         // A panic must not unwind through C++, so it is carried back to the caller.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            let mut state = State::default();
-            std::iter::from_fn(next).try_for_each(|task| work(task, &mut state))
+            let (mut state, own) =
+                (State::default(), lock().0.get_mut(thread).and_then(Option::take));
+            own.into_iter()
+                .chain(std::iter::from_fn(next))
+                .try_for_each(|task| work(task, &mut state))
         }));
         if !matches!(outcome, Ok(Ok(()))) {
-            *lock() = (Vec::new().into_iter(), outcome);
+            *lock() = (Vec::new(), 0, outcome);
         }
     };
     // SAFETY: `drain` is `Sync`, does not unwind, and lives until every thread has returned.
     check(unsafe { tt_on_threads(threads, call, (&raw const drain).cast()) })?;
-    let (_, outcome) = queue.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let (.., outcome) = queue.into_inner().unwrap_or_else(PoisonError::into_inner);
     outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }
 

@@ -85,7 +85,7 @@ impl Lookahead {
         let alive = weak.iter().map(|(tensor, kind)| Some(Wanted(tensor.upgrade()?, *kind)));
         match (*device, alive.collect::<Option<Vec<_>>>()) {
             (device @ AnyDevice::Cuda(card), Some(wanted)) => state.start(device, card, wanted),
-            (_, wanted) => wanted.iter().flatten().try_for_each(read_ahead),
+            (_, wanted) => read_ahead(&wanted.unwrap_or_default()),
         }
     }
 
@@ -105,10 +105,15 @@ impl Lookahead {
 }
 
 /// On the host, a second thread would only take a core from the stage that runs. So the system reads ahead.
-fn read_ahead(Wanted(tensor, _): &Wanted) -> Result<()> {
-    let meta = inspect(tensor)?;
-    if let Some(run) = meta.origin().and_then(|origin| origin.open().ok()?) {
-        run.file.will_need(run.offset, meta.elements as usize * run.kind.elt_size_in_bytes());
+fn read_ahead(wanted: &[Wanted]) -> Result<()> {
+    // While the last one is open, the next shares its file.
+    let mut _last = None;
+    for Wanted(tensor, _) in wanted {
+        let meta = inspect(tensor)?;
+        if let Some(run) = meta.origin().and_then(|origin| origin.open().ok()?) {
+            run.file.will_need(run.offset, meta.elements as usize * run.kind.elt_size_in_bytes());
+            _last = Some(run);
+        }
     }
     Ok(())
 }

@@ -182,13 +182,18 @@ fn make_tensors(jobs: &[Job<'_>], places: &[Allocation]) -> Result<Tensors> {
     Ok(tensors)
 }
 
+fn place(jobs: &[Job<'_>]) -> Result<SmallVec<[Allocation; 4]>> {
+    // What is fetched in the background is used once, and then dropped.
+    packing::place(jobs.iter().map(Job::result_bytes), jobs[0].direction.background)
+}
+
 fn within_host(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
-    let places = packing::place(jobs.iter().map(Job::result_bytes))?;
+    let places = place(jobs)?;
     let mut fills = SmallVec::<[_; 4]>::with_capacity(jobs.len());
     for (job, place) in jobs.iter().zip(&places) {
         fills.push(Fill { to: place.bytes(), from: job.elements()? });
     }
-    let infinite = host::fill(&fills, jobs[0].direction.cast)?;
+    let infinite = host::fill_for(jobs[0].direction.background, &fills, jobs[0].direction.cast)?;
     Ok((make_tensors(jobs, &places)?, !infinite))
 }
 
@@ -234,7 +239,7 @@ fn sources_as_vectors(jobs: &[Job<'_>]) -> Result<Vec<tch::Tensor>> {
 }
 
 fn download(ring: &mut Ring, jobs: &[Job<'_>], card: usize) -> Result<Tensors> {
-    let places = packing::place(jobs.iter().map(Job::result_bytes))?;
+    let places = place(jobs)?;
     let targets: Vec<_> = places.iter().map(Allocation::bytes).collect();
     staged::download(ring, (card, sources_as_vectors(jobs)?), &targets, jobs[0].direction.cast)?;
     make_tensors(jobs, &places)

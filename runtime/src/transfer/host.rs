@@ -6,7 +6,7 @@ use tch::Kind;
 
 use super::overflow::can_overflow;
 use crate::error::Result;
-use crate::sys::block::Block;
+use crate::sys::block::{Block, HOST_ALIGNMENT};
 use crate::sys::bytes::Bytes;
 use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::medium::Medium;
@@ -96,6 +96,12 @@ impl Fill<'_> {
 /// Returns whether a cast that can overflow gave an infinity. That is found while the results are in
 /// the cache.
 pub(super) fn fill(fills: &[Fill<'_>], cast: Cast) -> Result<bool> {
+    fill_for(false, fills, cast)
+}
+
+/// The same. If the results are for `use_at_once`, each thread writes the part of each that a kernel will have
+/// it read.
+pub(super) fn fill_for(use_at_once: bool, fills: &[Fill<'_>], cast: Cast) -> Result<bool> {
     let (watched, infinite) = (can_overflow(cast.from, cast.to), AtomicBool::new(false));
     let run = |task: &[Fill<'_>], scratch: &mut Option<Block>| {
         run_task(task, cast, scratch)?;
@@ -110,8 +116,18 @@ pub(super) fn fill(fills: &[Fill<'_>], cast: Cast) -> Result<bool> {
     if total < 2 * SMALLEST_TASK {
         return run(fills, &mut None).map(|()| infinite.load(Ordering::Relaxed));
     }
+    let threads = tch::get_num_threads().max(1) as usize;
+    if use_at_once {
+        let mut tasks = vec![Vec::new(); threads];
+        for mut fill in fills.iter().copied() {
+            let share = fill.to.len().div_ceil(threads).next_multiple_of(HOST_ALIGNMENT);
+            tasks.iter_mut().for_each(|task| task.push(fill.take(share, cast)));
+        }
+        let tasks = tasks.iter().map(Vec::as_slice).collect();
+        return threads::for_each(tasks, run).map(|()| infinite.load(Ordering::Relaxed));
+    }
     // A task is an aligned stretch of the result, so that only one thread faults on each huge page.
-    let share = total / tch::get_num_threads().max(1) as usize;
+    let share = total / threads;
     let stretch = (share.next_power_of_two() / 2).clamp(SMALLEST_TASK, HUGE_PAGE);
     let mut pieces = Vec::with_capacity(fills.len() + total / stretch + 1);
     for mut fill in fills.iter().copied() {

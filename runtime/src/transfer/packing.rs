@@ -43,14 +43,15 @@ fn aligned(len: usize) -> usize {
     len.checked_next_multiple_of(HOST_ALIGNMENT).unwrap_or(usize::MAX)
 }
 
-/// Memory with any contents for results of these sizes in bytes.
+/// Memory with any contents for results of these sizes in bytes, which may be `brief` in their use.
 pub(super) fn place(
     sizes: impl Iterator<Item = usize> + Clone,
+    brief: bool,
 ) -> Result<SmallVec<[Allocation; 4]>> {
     let total_from = |least| {
         sizes.clone().filter(|&len| len >= least).map(aligned).fold(0, usize::saturating_add)
     };
-    let many = sizes.clone().nth(MANY - 1).is_some() && total_from(0) >= SMALL;
+    let many = (brief || sizes.clone().nth(MANY - 1).is_some()) && total_from(0) >= SMALL;
     // The block that results share, and the size of the least that does.
     let shared = match many.then(|| Block::warm(total_from(0))).flatten() {
         Some(warm) => Some((Arc::new(warm), 0)),
@@ -77,5 +78,5 @@ pub(crate) fn allocate(sizes: &[i64], kind: Kind, device: AnyDevice) -> Result<t
     }
     let form = Form::RowMajor(sizes);
     let len = form.elements().saturating_mul(kind.elt_size_in_bytes());
-    place(std::iter::once(len))?[0].tensor(kind, form, false)
+    place(std::iter::once(len), false)?[0].tensor(kind, form, false)
 }

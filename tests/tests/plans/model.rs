@@ -58,7 +58,7 @@ impl Net {
         let mut caches = caches.iter_mut();
         for block in &self.blocks {
             let y = block.run((&x, caches.next()), |block, (x, cache)| block.forward(x, cache))?;
-            x = x + y * &*self.gain;
+            x += y * &*self.gain;
         }
         self.head.run(&x, |head, x| head.forward(x) / WIDTH as f64)
     }

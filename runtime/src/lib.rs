@@ -92,12 +92,9 @@ pub mod __private {
     pub use crate::rules::{MapBatch, MapDevice, Rewrite};
     pub use crate::tree::container::items;
     pub use crate::tree::field::{LeafProbe, Probe, SplitProbe};
-    pub use crate::tree::field::{
-        chunk, rebuild_device, stored, stored_mut, walk_fields, walk_fields_mut,
-    };
+    pub use crate::tree::field::{STORING, chunk, rebuild_device, walk_fields, walk_fields_mut};
     pub use crate::tree::path::{Label, Merge};
     pub use crate::tree::skipped::{DebugProbe, probe_skipped, unchecked};
-    pub use crate::tree::stored::Storable;
     pub use crate::tree::{
         Context, Moves, Names, Path, Rebuild, Tree, TypeChange, Visit, VisitMut,
     };

@@ -71,6 +71,16 @@ pub(crate) fn making<R>(make: impl FnOnce() -> R) -> R {
     if is_outlining() { in_state(State::Making, make) } else { make() }
 }
 
+/// [`hollow::readable`], but in an outline, where operations take hollow tensors as they are.
+pub(crate) fn readable(tensor: &Tensor) -> Result<Tensor> {
+    if is_outlining() { Ok(tensor.shallow_clone()) } else { hollow::readable(tensor) }
+}
+
+/// The same for [`hollow::wake`].
+pub(crate) fn make_writable(tensor: &Tensor) -> Result<()> {
+    if is_outlining() { Ok(()) } else { hollow::wake(tensor) }
+}
+
 struct Outliner;
 
 impl Recorder for Outliner {

@@ -20,6 +20,7 @@ pub use crate::stage::{Inputs, Lend, Replayable};
 pub use crate::tensor::data::{ArrayShape, FromElements, Nested};
 pub use crate::tensor::operand::Operand;
 pub use crate::tensor::{Each, Reduction};
+pub use crate::tree::stored::Storable;
 
 /// What the expansions of the shape and dispatch macros use.
 #[doc(hidden)]

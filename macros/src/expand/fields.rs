@@ -81,7 +81,9 @@ fn landmark(ty: &Type) -> Span {
 impl Bound<'_> {
     pub fn treatment(&self) -> Treatment {
         match self.field {
-            field if field.is_skipped() && field.attrs.unchecked => Treatment::Unchecked,
+            field if field.is_skipped() && (field.attrs.unchecked || field.attrs.stored) => {
+                Treatment::Unchecked
+            }
             field if field.is_skipped() => Treatment::Skipped,
             field
                 if self

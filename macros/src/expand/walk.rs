@@ -27,8 +27,8 @@ pub fn expand(item: &Item, mode: &str) -> TokenStream {
                     let (access, label, name) = (field.access(&mode), field.label(), &field.name);
                     match field.treatment() {
                         _ if field.field.attrs.stored && mode == "Names" => {
-                            nodes.push(quote!(#private::stored(#label, #name)));
-                            mut_nodes.push(quote!(#private::stored_mut(#label, #name)));
+                            nodes.push(quote!(#private::STORING.node(#label, #name)));
+                            mut_nodes.push(quote!(#private::STORING.node_mut(#label, #name)));
                         }
                         Treatment::Walked => {
                             nodes.push(quote!(#access.node(#label, #name)));
@@ -61,7 +61,7 @@ pub fn expand(item: &Item, mode: &str) -> TokenStream {
     let mut requirements = requirements(item, quote!(#private::Tree<#private::#mode>), false);
     for Field { ty, attrs, .. } in item.fields().filter(|_| mode == "Names") {
         let is_bound = attrs.stored && is_generic(item, ty);
-        requirements.extend(is_bound.then(|| quote!(#ty: #private::Storable,)));
+        requirements.extend(is_bound.then(|| quote!(#ty: #krate::rules::Storable,)));
     }
     quote! {
         #[automatically_derived]

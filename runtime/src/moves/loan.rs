@@ -18,6 +18,8 @@ pub(crate) struct Loan {
     _read_only: ReadOnly,
     /// The original's tensors, but for the transient ones.
     originals: Vec<TensorEntry>,
+    /// The positions of the weights that were copied, and the versions of the copies.
+    constant: Vec<(usize, u32)>,
     /// The positions of those whose copies a forward pass may write.
     watched: Vec<usize>,
     /// Host snapshots of those copies, to find what has changed.
@@ -32,11 +34,13 @@ impl Loan {
         originals.retain(|row| !row.transient);
         copies.retain(|row| !row.transient);
 
-        let (mut constant, mut watched) = (FxHashSet::default(), Vec::new());
+        let (mut protected, mut constant, mut watched) =
+            (FxHashSet::default(), Vec::new(), Vec::new());
         for (position, (original, copy)) in originals.iter().zip(&copies).enumerate() {
             let (old, new) = (original.meta()?.storage, copy.meta()?.storage);
             if old != new && original.parameter && !original.in_cell {
-                constant.insert(new);
+                protected.insert(new);
+                constant.push((position, copy.meta()?.version));
             } else if old != new && is_writable(original) {
                 unrounded::remember(&copy.tensor, &original.tensor)?;
             }
@@ -45,8 +49,8 @@ impl Loan {
             );
         }
         let first_values = values_at(&watched, &copies)?;
-        let _read_only = ReadOnly::new(Arc::new(constant), READ_ONLY);
-        Ok(Self { _read_only, originals, watched, first_values })
+        let _read_only = ReadOnly::new(Arc::new(protected), READ_ONLY);
+        Ok(Self { _read_only, originals, constant, watched, first_values })
     }
 
     /// Gives the original's buffers the elements that have changed in those of `copy`.
@@ -62,6 +66,12 @@ impl Loan {
         if copies.len() != self.originals.len() || !self.originals.iter().zip(&copies).all(alike) {
             let message = "a forward pass added, removed or reshaped a buffer: mark a cache `#[typetorch(transient)]`";
             return Err(Error::new(ErrorKind::Shape, message));
+        }
+        // Raw tch does not ask whether it may write.
+        for &(position, version) in &self.constant {
+            if copies[position].meta()?.version != version {
+                return Err(Error::new(ErrorKind::Invalid, READ_ONLY).at(&copies[position].path));
+            }
         }
         let values = self.first_values.iter().zip(values_at(&self.watched, &copies)?);
         let pairs = self.watched.iter().map(|&at| (&self.originals[at], &copies[at]));

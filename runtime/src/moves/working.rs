@@ -30,7 +30,8 @@ use crate::tree::{Moves, Rebuild, Tree};
 /// ```
 ///
 /// # Panics
-/// When it is dropped, if a forward pass has added or reshaped a buffer that is not transient.
+/// When it is dropped, if a forward pass has added or reshaped a buffer that is not transient, or has
+/// written a weight through raw tch.
 #[must_use]
 pub struct WorkingCopy<'a, M: Tree<Moves>> {
     /// Declared first, so that it is dropped before the storages that it protects.

@@ -278,7 +278,7 @@ impl Tree<Names> for OptimizerState {
 impl Tree<Moves> for OptimizerState {
     walks! {
         |self, at, visit|
-        self.walk_slots::<Moves>(at, visit),
+        self.walk_slots::<Moves>(&at.exact(), visit),
         {
             let at = at.key("state");
             let mut slots = self.slots.iter_mut();
@@ -294,6 +294,7 @@ impl Rebuild<Self> for OptimizerState {
         let (at, cx) = (at.key("state"), Context { in_optimizer: true, ..cx });
         let rebuild = |slot @ ParamSlot { path, layout, state, .. }: &ParamSlot| {
             let at = under(&at, path);
+            let cx = Context { state_of: Some(path), ..cx };
             let layout = StateLayout { device: cx.device(layout.device, &at)?, ..layout.clone() };
             Ok(ParamSlot {
                 path: path.clone(),

@@ -22,7 +22,10 @@ pub(super) fn replace(parameters: &[TensorEntry], values: &[Tensor]) -> Result<(
         row.meta()?.expect_writable().map_err(|error| error.at(&row.path))?;
         row.expect_like(value)?;
         let (meta, mut source) = (inspect(value.as_tch())?, value.as_tch().f_detach()?);
-        if source.f_is_set_to(&row.tensor).unwrap_or(false) {
+        if meta.storage == row.meta()?.storage
+            && !meta.hollow
+            && source.f_is_set_to(&row.tensor).unwrap_or(false)
+        {
             continue;
         }
         // A value on a parameter's memory could be overwritten before its turn.

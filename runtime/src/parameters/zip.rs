@@ -5,7 +5,7 @@ use tch::Kind;
 
 use crate::dtype::{self, bf16, f16};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{autograd::recording, hollow, inspect::inspect, number};
+use crate::sys::{autograd::recording, inspect::inspect, number};
 use crate::tensor::Tensor;
 use crate::transfer::{Copying, Request, assign, assign_together, overflowing, transfer};
 use crate::tree::{TensorEntry, repeated_path};
@@ -21,7 +21,7 @@ pub(super) fn zip(
     let mut postponed = Vec::new();
     for (own, other) in pairs {
         let mut update_one = || {
-            hollow::wake(&own.tensor)?;
+            crate::outline::make_writable(&own.tensor)?;
             let (meta, mut theirs) = (own.meta()?, other.readable()?);
             let kind = meta.kind()?;
             if (other.device, theirs.dtype()) != (own.device, kind) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::budgets::Room;
-use super::survey::Survey;
+use super::survey::{Survey, Weight};
 use super::usage::Layout;
 use crate::device::{AnyDevice, Placement};
 use crate::error::{Error, ErrorKind, Result};
@@ -29,7 +29,9 @@ pub(super) fn placed<M: ToDevice>(
 ) -> Result<M> {
     let lookahead = layout.overlaps.then(Arc::default);
     let (transfer, stages) = (Transfer::default(), Cell::new(0));
-    let placing = Placing { survey, room, layout, lookahead, transfer: &transfer, stages };
+    let by_ending = by_ending(survey);
+    let placing =
+        Placing { survey, room, layout, lookahead, transfer: &transfer, stages, by_ending };
     let sites = Vec::from_iter((0..survey.stages.len()).map(|stage| placing.site_of(stage)));
     sites.iter().map(|site| site.device).chain([room.home()]).try_for_each(backend::require)?;
 
@@ -83,6 +85,18 @@ fn in_file(row: &TensorEntry) -> Result<tch::Tensor> {
     Ok(resting.f_set_requires_grad(meta.trainable)?)
 }
 
+/// The weight for each way to end a path, since an optimizer knows a parameter by its path in the model alone.
+fn by_ending(survey: &Survey) -> FxHashMap<&str, &Weight> {
+    let mut found = FxHashMap::<_, &Weight>::default();
+    for weight @ Weight { path, .. } in &survey.weights {
+        for start in [0].into_iter().chain(path.match_indices('.').map(|(dot, _)| dot + 1)) {
+            let known = found.entry(&path[start..]).or_insert(weight);
+            *known = if path.len() < known.path.len() { weight } else { known };
+        }
+    }
+    found
+}
+
 struct Placing<'a> {
     survey: &'a Survey,
     room: &'a Room,
@@ -91,6 +105,7 @@ struct Placing<'a> {
     transfer: &'a Transfer,
     /// How many stages the rebuild has met.
     stages: Cell<usize>,
+    by_ending: FxHashMap<&'a str, &'a Weight>,
 }
 
 impl Placing<'_> {
@@ -112,8 +127,9 @@ impl Placing<'_> {
     /// The policy of a move to `device`, or of none.
     fn to(&self, device: Option<AnyDevice>, cx: Context<'_>) -> RequestPolicy<'_> {
         let stay = Request { copying: Copying::IfNeeded, ..Request::STAY };
+        let beside = |path| self.layout.keeps(self.by_ending.get(path)?, self.room);
         let request =
-            device.filter(|_| !cx.in_optimizer).map_or(stay, |x| Request::to(x, stay.copying));
+            cx.state_of.map_or(device, beside).map_or(stay, |x| Request::to(x, stay.copying));
         RequestPolicy::new(Request { lean: true, ..request }, self.transfer)
     }
 }

@@ -7,7 +7,7 @@ use super::usage::Layout;
 use crate::error::Result;
 use crate::transfer::Sets;
 
-/// Stages that are placed as one, since they share a weight.
+/// Stages that are placed as one, since they share a large weight.
 #[derive(Clone, Default)]
 struct Unit {
     stages: Vec<usize>,
@@ -33,7 +33,11 @@ fn units(survey: &Survey, room: &Room, pins: &[Option<Place>]) -> (Vec<Place>, V
     let mut sets = Sets::new(loose + 1);
     for (index, stage) in survey.stages.iter().enumerate() {
         let weights = stage.weights.iter().map(|&weight| &survey.weights[weight]);
-        weights.for_each(|weight| sets.merge(index, weight.owner.unwrap_or(loose)));
+        // A small part of a stage is better fetched for each call.
+        let least = weights.clone().map(|weight| weight.bytes).sum::<u64>() / 8;
+        weights
+            .filter(|weight| weight.bytes >= least)
+            .for_each(|weight| sets.merge(index, weight.owner.unwrap_or(loose)));
     }
     let mut forced = vec![None; loose + 1];
     forced[sets.find(loose)] = Some(Place::On(room.home()));
@@ -54,7 +58,7 @@ fn units(survey: &Survey, room: &Room, pins: &[Option<Place>]) -> (Vec<Place>, V
     for (weight, stage) in survey.weights.iter().filter_map(|x| Some((x, x.owner?))) {
         let unit = &mut units[sets.find(stage)];
         unit.bytes = unit.bytes.saturating_add(weight.bytes + weight.training_bytes);
-        unit.file_bytes += if weight.rests && weight.may_rest_in_file { weight.bytes } else { 0 };
+        unit.file_bytes += if weight.may_rest_in_file() { weight.bytes } else { 0 };
     }
     units.retain(|unit| !unit.stages.is_empty());
     units.sort_by_key(|unit| unit.stages[0]);

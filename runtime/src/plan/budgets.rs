@@ -8,7 +8,7 @@ use super::Place;
 use super::survey::Survey;
 use crate::device::{AnyDevice, Device};
 use crate::error::{Error, ErrorKind, Result, printable};
-use crate::select::try_select_device;
+use crate::select::select_device;
 use crate::sys::backend;
 use crate::tree::pattern::Pattern;
 
@@ -87,7 +87,7 @@ impl Budgets {
     pub(super) fn room(&self, survey: &Survey) -> Result<Room> {
         let mut devices = self.devices.clone();
         if devices.is_empty() {
-            let first = try_select_device()?;
+            let first = select_device();
             let cards = 0..first.card().map_or(0, |_| backend::status(first.backend()).devices);
             let others = cards.map(AnyDevice::Cuda).filter(|&card| card != first);
             let free = [first].into_iter().chain(others).map(|x| Ok((x, free(x, survey)?)));
@@ -198,7 +198,7 @@ impl FromStr for Budgets {
             let (device, size) = item.split_once('=').ok_or_else(|| refuse(example))?;
             let (device, size): (AnyDevice, _) = (device.parse()?, size.trim());
             let bytes = size.parse::<bytesize::ByteSize>().map_err(|_| refuse(example))?.as_u64();
-            if bytes > 0 && !size.ends_with(char::is_alphabetic) {
+            if size != "0" && !size.ends_with(char::is_alphabetic) {
                 return Err(refuse("its size has no unit, such as `GiB`"));
             } else if budgets.devices.iter().any(|(known, _)| *known == device) {
                 return Err(refuse("the device has one already"));

@@ -96,8 +96,8 @@ impl Plan {
     /// changes.
     ///
     /// The model's type must leave its devices to run time, as it does after
-    /// [`erase_device`](ToDevice::erase_device). An optimizer that exists must then
-    /// [`follow`](crate::optim::Optimizer::follow).
+    /// [`erase_device`](ToDevice::erase_device). The state of an optimizer in it goes beside its weights. One
+    /// that is apart must then [`follow`](crate::optim::AdamW::follow).
     pub fn apply<M: ToDevice<On<AnyDevice> = M>>(&self, model: &mut M) -> Result<()> {
         let survey = Survey::of(model, self.survey.trains)?;
         if !survey.stages.iter().map(|stage| &*stage.name).eq(self.places().map(|pair| pair.0)) {

@@ -47,12 +47,21 @@ pub(super) struct Weight {
     /// `None` if it has no memory.
     pub now: Option<AnyDevice>,
     pub rests: bool,
-    pub may_rest_in_file: bool,
+    /// Why it cannot rest in a file, if it cannot.
+    pub needs_memory: Option<&'static str>,
+}
+
+impl Weight {
+    pub fn may_rest_in_file(&self) -> bool {
+        self.rests && self.needs_memory.is_none()
+    }
 }
 
 impl Survey {
     pub fn of(model: &impl Tree<Moves>, trains: bool) -> Result<Self> {
         let (mut survey, table) = (Self { trains, ..Self::default() }, table(model)?);
+        let is_loaded =
+            table.iter().any(|row| row.meta().is_ok_and(|x| x.origin_in_file().is_some()));
         let mut rows = table.iter().enumerate();
         model.walk(&Path::ROOT, &mut |at, node| {
             let stage = survey.stages.len().checked_sub(1).filter(|_| at.in_stage);
@@ -69,7 +78,7 @@ impl Survey {
                     let (position, row) = rows.next().expect("the table has a row for each");
                     // An optimizer's state follows its parameter, for which it is counted.
                     if !row.exact {
-                        survey.add(position, row, stage)?;
+                        survey.add(position, row, stage, is_loaded)?;
                     }
                 }
                 Node::Custom { device: now, bytes } => {
@@ -89,14 +98,25 @@ impl Survey {
         for stage in &mut survey.stages {
             stage.weights.sort_unstable();
             stage.weights.dedup();
-            if let ("", Some(path)) = (&*stage.name, stage.paths.last()) {
-                stage.name = path.rsplit_once('.').map_or(&**path, |(parent, _)| parent).into();
+            // A flattened stage goes by the layers that it begins and ends with.
+            if let ("", Some(first), Some(last)) =
+                (&*stage.name, stage.paths.first(), stage.paths.last())
+            {
+                let [first, last] =
+                    [first, last].map(|path| path.rsplit_once('.').map_or(&**path, |x| x.0));
+                stage.name = if first == last { first.into() } else { format!("{first}..{last}") };
             }
         }
         Ok(survey)
     }
 
-    fn add(&mut self, position: usize, row: &TensorEntry, stage: Option<usize>) -> Result<()> {
+    fn add(
+        &mut self,
+        position: usize,
+        row: &TensorEntry,
+        stage: Option<usize>,
+        is_loaded: bool,
+    ) -> Result<()> {
         let (meta, next) = (row.meta()?, self.weights.len());
         let index = *self.by_memory.entry(row.memory).or_insert(next);
         if index == next {
@@ -106,7 +126,6 @@ impl Survey {
                 owner: stage,
                 now: (!meta.hollow).then_some(meta.device()?),
                 rests: true,
-                may_rest_in_file: true,
                 ..Weight::default()
             });
         }
@@ -124,14 +143,19 @@ impl Survey {
         }
         weight.owner = weight.owner.filter(|_| stage.is_some());
         weight.rests &= row.rests() || row.view_of.is_some();
-        let is_in_file = || {
-            meta.origin_in_file()
-                .is_some_and(|x| x.file().is_some_and(|x| x.check_unchanged().is_ok()))
-        };
-        weight.may_rest_in_file &= weight.training_bytes == 0
-            && !(meta.has_gradient || row.shares_storage)
-            && meta.is_whole()
-            && (meta.hollow || is_in_file());
+        let in_file = meta.origin_in_file();
+        let is_current = in_file
+            .as_ref()
+            .and_then(|x| x.file())
+            .is_some_and(|x| meta.hollow || x.check_unchanged().is_ok());
+        weight.needs_memory = weight.needs_memory.or(match () {
+            () if weight.training_bytes > 0 => Some("trains"),
+            () if meta.has_gradient => Some("has a gradient that `clear_gradients` would drop"),
+            () if row.shares_storage || !meta.is_whole() => Some("is a view or has one"),
+            // Until an outline is loaded, any of its weights may be.
+            () if is_current || meta.hollow && !is_loaded => None,
+            () => Some("is not as a file has it"),
+        });
 
         let Some(stage) = stage.map(|stage| &mut self.stages[stage]) else {
             self.loose_paths.push(row.path.clone());

@@ -46,7 +46,7 @@ impl Layout {
             return weight.fixed.or(Some(room.home()));
         };
         match self.places[stage] {
-            Place::File if weight.rests && weight.may_rest_in_file => None,
+            Place::File if weight.may_rest_in_file() => None,
             Place::File | Place::Host if weight.rests => Some(room.host_device()),
             _ => Some(self.runs_on(stage, room)),
         }
@@ -102,16 +102,13 @@ impl Layout {
         let here = survey.weights.iter().filter(|&x| self.keeps(x, room) == Some(device));
         let heaviest = here.max_by_key(|weight| weight.bytes + weight.training_bytes);
         let why = heaviest.map_or(String::new(), |weight| {
-            let reason = match weight.owner.map(|stage| self.places[stage]) {
-                None => "is in no `Stage`",
-                Some(Place::File) if !weight.rests => {
-                    "is no parameter, and so stays with its stage"
+            let reason = match (weight.owner.map(|stage| self.places[stage]), weight.needs_memory) {
+                (None, _) => "is in no `Stage`".into(),
+                (Some(Place::File), Some(reason)) if weight.rests => {
+                    format!("{reason}, and so cannot rest in a file")
                 }
-                Some(Place::File) if weight.training_bytes > 0 => {
-                    "trains, and so cannot rest in a file"
-                }
-                Some(Place::File) => "is not as a file has it, and so cannot rest in one",
-                Some(_) => "is pinned there",
+                (Some(Place::File), _) => "is no parameter, and so stays with its stage".into(),
+                _ => "is in a stage that is pinned, or tied to what is".into(),
             };
             format!("; the largest, `{}`, {reason}", weight.path)
         });

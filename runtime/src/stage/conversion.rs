@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use rustc_hash::FxHashMap;
 use tch::Kind;
 
+use super::shared::SharedCopies;
 use crate::device::{AnyDevice, Placement};
 use crate::dtype;
 use crate::error::{ErrorKind, Result};
@@ -15,7 +16,7 @@ use crate::transfer::{Copying, Request, Route, transfer};
 use crate::tree::{
     Choices, Context, LeafRef, LeafRequest, LeafType, Moves, Node, Path, Policy, Tree,
 };
-use crate::tree::{each_tensor_mut, same_device, with_same_tensors};
+use crate::tree::{each_tensor_mut, same_device, table, with_same_tensors};
 
 /// It reaches the tensors whose types leave their device, or their float dtype, to run time.
 #[derive(Clone, Copy)]
@@ -112,16 +113,22 @@ impl Conversion {
     }
 
     /// The same for a value that is written, whose views must go on overlapping.
-    pub(super) fn of_cache<V: ToDevice>(self, value: &V) -> Result<V> {
-        let moved = self.moves_any(value)?.then(|| transfer(value, self.without_cast().request()));
+    pub(super) fn of_cache<V: ToDevice>(self, value: &V, shared: &mut SharedCopies) -> Result<V> {
+        let moves = self.moves_any(value)?;
+        if !moves && self.to.is_none() {
+            return with_same_tensors(value);
+        }
+        let originals = table::<Moves>(value)?;
+        let is_shared = SharedCopies::find(&originals)?;
+        let moved = moves.then(|| transfer(value, self.without_cast().request()));
         let moved: V = moved.unwrap_or_else(|| with_same_tensors(value))?;
-        if self.to.is_none() {
-            return Ok(moved);
-        }
-        match transfer(&moved, self.on(None).request()) {
-            Err(error) if error.kind() == ErrorKind::Pinned => Ok(moved),
-            cast => cast,
-        }
+        let converted = match self.to.map(|_| transfer(&moved, self.on(None).request())) {
+            Some(Err(error)) if error.kind() == ErrorKind::Pinned => moved,
+            cast => cast.unwrap_or(Ok(moved))?,
+        };
+        let pairs = originals.iter().zip(table::<Moves>(&converted)?).zip(is_shared);
+        pairs.filter(|pair| pair.1).try_for_each(|((own, copy), _)| shared.add(own, &copy))?;
+        Ok(converted)
     }
 
     fn place(self, now: AnyDevice, declared: Placement) -> AnyDevice {

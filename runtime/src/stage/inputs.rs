@@ -6,6 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use super::conversion::Conversion;
+use super::shared::SharedCopies;
 use crate::device::{AnyDevice, Device};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result};
@@ -45,7 +46,7 @@ pub trait Lend<'a, Outlives = &'a Self> {
 /// | Input | In a stage that has something to do |
 /// |---|---|
 /// | `&tree`, a tensor, a number | is converted for the call, which must leave it unchanged |
-/// | `&mut tree`, such as a cache | is converted and stays so. The call keeps its activations |
+/// | `&mut tree`, such as a cache | is converted and stays so, unless something else has its elements. The call keeps its activations |
 /// | an `Option` or a tuple of those | the same for each |
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a stage's input",
@@ -66,7 +67,7 @@ pub trait Inputs: for<'a> Lend<'a> {
 
     /// Further handles on the tensors. Those of `&mut` inputs have undergone `conversion`.
     #[doc(hidden)]
-    fn take(&self, conversion: Conversion) -> Result<Self::Own>;
+    fn take(&self, conversion: Conversion, shared: &mut SharedCopies) -> Result<Self::Own>;
 
     /// Whether `conversion` would move any of the tensors.
     #[doc(hidden)]
@@ -106,7 +107,7 @@ impl<T: Replayable> Inputs for &T {
         own
     }
 
-    fn take(&self, _: Conversion) -> Result<T> {
+    fn take(&self, _: Conversion, _: &mut SharedCopies) -> Result<T> {
         with_same_tensors(*self)
     }
 
@@ -133,8 +134,8 @@ impl<T: Replayable> Inputs for &mut T {
         own
     }
 
-    fn take(&self, conversion: Conversion) -> Result<T> {
-        conversion.of_cache(&**self)
+    fn take(&self, conversion: Conversion, shared: &mut SharedCopies) -> Result<T> {
+        conversion.of_cache(&**self, shared)
     }
 
     fn must_move(&self, conversion: Conversion) -> Result<bool> {
@@ -171,7 +172,7 @@ macro_rules! by_value {
                 $copy(own)
             }
 
-            fn take(&self, _: Conversion) -> Result<Self> {
+            fn take(&self, _: Conversion, _: &mut SharedCopies) -> Result<Self> {
                 Ok($copy(self))
             }
 
@@ -206,8 +207,8 @@ where
         own.as_mut().map(X::lend_own)
     }
 
-    fn take(&self, conversion: Conversion) -> Result<Self::Own> {
-        self.as_ref().map(|input| input.take(conversion)).transpose()
+    fn take(&self, conversion: Conversion, shared: &mut SharedCopies) -> Result<Self::Own> {
+        self.as_ref().map(|input| input.take(conversion, shared)).transpose()
     }
 
     fn must_move(&self, conversion: Conversion) -> Result<bool> {
@@ -244,8 +245,8 @@ macro_rules! tuple {
                 ($($x::lend_own(&mut own.$index),)*)
             }
 
-            fn take(&self, conversion: Conversion) -> Result<Self::Own> {
-                Ok(($(self.$index.take(conversion)?,)*))
+            fn take(&self, conversion: Conversion, shared: &mut SharedCopies) -> Result<Self::Own> {
+                Ok(($(self.$index.take(conversion, shared)?,)*))
             }
 
             fn must_move(&self, conversion: Conversion) -> Result<bool> {

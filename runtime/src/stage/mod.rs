@@ -3,6 +3,7 @@
 mod conversion;
 mod inputs;
 mod recompute;
+mod shared;
 mod weights;
 
 use std::cell::RefCell;
@@ -12,12 +13,15 @@ pub use inputs::{Inputs, Lend, Replayable};
 pub(crate) use weights::announce;
 
 use self::conversion::Conversion;
+use self::shared::SharedCopies;
 use crate::device::Device;
 use crate::dtype::Float;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::moves::{Replicate, Rewrite, ToDevice};
 use crate::sys::autograd::is_recording;
-use crate::tree::{Choices, Context, Path, Rebuild, Site, Tree, TypeChange, walks};
+use crate::tree::{
+    Choices, Context, Moves, Path, Rebuild, Site, Tree, TypeChange, each_tensor, walks,
+};
 
 /// A sub-module, such as a transformer's block, that is reached only inside [`run`](Self::run). It adds
 /// nothing to paths.
@@ -104,14 +108,32 @@ impl<M: Replayable> Stage<M> {
             return forward(&module.borrow(), inputs.lend());
         }
         let pass = Pass { conversion, site: site.clone(), fetches, backward: false };
-        let mut own = inputs.take(conversion)?;
+        let mut shared = SharedCopies::default();
+        let mut own = inputs.take(conversion, &mut shared)?;
+        if fetches && is_recording() && !recomputes && (trains(&*module.borrow())? || trains(&own)?)
+        {
+            let message = "the stage's weights rest elsewhere, and with a `&mut` input its device would keep \
+                           them until the backward pass: call it under `no_grad`, or return the new state";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
         let result = match recomputes {
             true => recompute::run::<_, X, _>(pass, module, &own, forward),
             false => call::<_, X, _>(&pass, module, &mut own, &forward),
         };
+        let written = if shared.is_empty() { Ok(()) } else { shared.write_back(&mut own) };
         inputs.give_back(own);
-        result
+        result.and_then(|result| written.map(|()| result))
     }
+}
+
+/// Whether any tensor of `value` takes a gradient.
+fn trains(value: &impl Tree<Moves>) -> Result<bool> {
+    let mut found = false;
+    each_tensor(value, |_, leaf| {
+        found |= leaf.tch.defined() && leaf.tch.requires_grad();
+        Ok(())
+    })?;
+    Ok(found)
 }
 
 /// What a stage has to do for one run of its closure.

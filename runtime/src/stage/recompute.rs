@@ -46,8 +46,15 @@ pub(super) fn run<M: Replayable, X: Inputs, Y: ToDevice>(
 
     // A buffer that the pass has written is saved as it was before.
     let mut saved = Vec::with_capacity(all.len());
-    for ((now, before), version) in all.iter().zip(&before).zip(versions) {
-        saved.push(if inspect(now)?.version == version { now } else { before });
+    for (((now, before), version), is_buffer) in all.iter().zip(&before).zip(versions).zip(&buffers)
+    {
+        let is_written = inspect(now)?.version != version;
+        if is_written && !is_buffer {
+            let message = "a recomputed stage has written a parameter, and would do so twice: make that a \
+                           buffer, or write it between steps";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        saved.push(if is_written { before } else { now });
     }
     let (inputs, outputs) = (Vec::from_iter(those(&all, &tracked)), those(&ends.all, &linked));
     let outputs = Vec::from_iter(outputs);

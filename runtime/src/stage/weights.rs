@@ -9,6 +9,7 @@ use tch::Kind;
 
 use super::Pass;
 use super::conversion::Conversion;
+use super::shared::SharedCopies;
 use crate::error::{ErrorKind, Result};
 use crate::moves::{Loan, ToDevice};
 use crate::sys::autograd::with_versions;
@@ -24,6 +25,7 @@ pub(super) fn lend<M: ToDevice, Y>(
     call: impl FnOnce() -> Result<Y>,
 ) -> Result<(Y, Option<Kind>)> {
     let originals = table::<Moves>(&*module.borrow())?;
+    let is_shared = SharedCopies::find(&originals)?;
     let fetched = pass
         .site
         .as_ref()
@@ -45,6 +47,12 @@ pub(super) fn lend<M: ToDevice, Y>(
     let mut kinds = originals.iter().zip(&copies).map(|(a, b)| (a.tensor.kind(), b.tensor.kind()));
     let stored = kinds.find(|(stored, now)| stored != now).map(|(stored, _)| stored);
 
+    let mut caches = SharedCopies::default();
+    for ((original, copy), is_shared) in originals.iter().zip(&copies).zip(is_shared) {
+        if is_shared && original.transient {
+            caches.add(original, copy)?;
+        }
+    }
     let mut lent = Lent { module, originals, positions: FxHashMap::default() };
     for (position, copy) in copies.iter().enumerate() {
         let meta = copy.meta()?;
@@ -59,6 +67,7 @@ pub(super) fn lend<M: ToDevice, Y>(
     })?;
     let result = call()?;
     let ended = loan.end(&*module.borrow());
+    let ended = ended.and_then(|()| caches.write_back(&mut *module.borrow_mut()));
     drop((lent, loan));
     ended.map(|()| (result, stored))
 }

@@ -104,9 +104,9 @@ fn fill_small(fills: &mut Vec<Fill<'_>>, cast: Cast) -> Result<()> {
 /// Copies `values`, which have its shape, into `tensor`, unseen by autograd.
 pub(crate) fn assign(tensor: &tch::Tensor, values: &tch::Tensor) -> Result<()> {
     inspect(tensor)?.expect_writable()?;
-    hollow::wake(tensor)?;
+    crate::outline::make_writable(tensor)?;
     let (mut to, from) =
-        without_repeats(&tensor.f_detach()?, &hollow::readable(values)?.f_detach()?)?;
+        without_repeats(&tensor.f_detach()?, &crate::outline::readable(values)?.f_detach()?)?;
     strided::copy_into(&mut to, &from)
 }
 

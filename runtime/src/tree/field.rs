@@ -26,12 +26,23 @@ pub enum FieldMut<'a, 's, M> {
     Stored(Label, &'a mut dyn Stored),
 }
 
-pub fn stored<M>(label: Label, field: &impl Storable) -> Field<'_, M> {
-    Field::Stored(label, field)
-}
+/// Reaches a field that is marked `stored`.
+pub struct Storing;
 
-pub fn stored_mut<'a, 's, M>(label: Label, field: &'a mut impl Storable) -> FieldMut<'a, 's, M> {
-    FieldMut::Stored(label, field)
+pub const STORING: Storing = Storing;
+
+impl Storing {
+    pub fn node<M>(self, label: Label, field: &impl Storable) -> Field<'_, M> {
+        Field::Stored(label, field)
+    }
+
+    pub fn node_mut<'a, 's, M>(
+        self,
+        label: Label,
+        field: &'a mut impl Storable,
+    ) -> FieldMut<'a, 's, M> {
+        FieldMut::Stored(label, field)
+    }
 }
 
 pub fn walk_fields<M>(fields: &[Field<'_, M>], at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {

@@ -122,11 +122,13 @@ pub struct Context<'a> {
     /// What the nearest enclosing type that has such parameters does with its devices and dtypes.
     pub(crate) change: TypeChange,
     pub(crate) in_optimizer: bool,
+    /// In an optimizer, the path of the parameter that the state is for.
+    pub(crate) state_of: Option<&'a str>,
 }
 
 impl<'a> Context<'a> {
     pub(crate) fn new(policy: &'a dyn Policy, batch: Option<&'a dyn BatchPolicy>) -> Self {
-        Self { policy, batch, change: TypeChange::NONE, in_optimizer: false }
+        Self { policy, batch, change: TypeChange::NONE, in_optimizer: false, state_of: None }
     }
 
     /// The context for the inside of a value whose type parameters undergo `change`.

@@ -7,7 +7,6 @@ use super::{LeafType, Merge, Role, Tree, each_tensor, each_tensor_mut, same_devi
 use crate::device::AnyDevice;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::hollow;
 use crate::sys::inspect::{Id, TensorMeta, inspect};
 use crate::sys::tensors::SyncTensor;
 use crate::tensor::Tensor;
@@ -65,7 +64,8 @@ impl TensorEntry {
 
     /// The same, or for a hollow tensor a copy of its values.
     pub(crate) fn readable(&self) -> Result<Tensor> {
-        let values = hollow::readable(&self.tensor).map_err(|error| error.at(&self.path))?;
+        let values =
+            crate::outline::readable(&self.tensor).map_err(|error| error.at(&self.path))?;
         Ok(Tensor::assume(values, self.device))
     }
 

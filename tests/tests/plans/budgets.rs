@@ -33,6 +33,7 @@ fn text_that_is_no_budget_is_refused() {
         ("", "write `auto`"),
         ("cuda:0", "write `auto`"),
         ("cuda:0=20", "has no unit"),
+        ("cpu=0.1", "has no unit"),
         ("cuda:0=-1GB", "is not a budget"),
         ("cuda:0=1,5GB", "is not a budget"),
         ("cuda:0=lots", "is not a budget"),

@@ -140,6 +140,17 @@ fn only_a_weight_that_is_as_its_file_has_it_goes_back_there() -> Result<()> {
 }
 
 #[test]
+fn what_the_file_does_not_supply_stays_in_memory() -> Result<()> {
+    let (saved, mut model) = (Saved::new(2), outline(|| Net::new(2)));
+    let plan = Plan::for_inference(&model, &in_file(CPU))?;
+    Checkpoint::open(&saved.path)?.keep("blocks.1.linear").load(&mut model)?;
+    let expected = model.to_device(CPU)?.infer()?;
+    plan.apply(&mut model)?;
+    assert_eq!((in_memory(&model) / BLOCK, model.infer()?), (1, expected));
+    Ok(())
+}
+
+#[test]
 fn a_large_model_loads_runs_and_saves_in_little_memory() {
     alone(|| {
         let folder = tempfile::tempdir().unwrap();

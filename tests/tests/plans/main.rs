@@ -6,3 +6,4 @@ mod files;
 mod model;
 mod outlines;
 mod property;
+mod writes;

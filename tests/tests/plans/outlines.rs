@@ -14,7 +14,9 @@ fn terabytes_take_no_memory_however_they_are_computed() {
         let (side, before) = (1 << 19, status_mib("VmHWM"));
         let model = outline(|| {
             let random = || Matrix::randn_sized([side, side], Cpu);
-            let layer = LinearOf::<Dyn, Dyn, Cpu>::new_sized(side, side, Cpu);
+            let mut layer = LinearOf::<Dyn, Dyn, Cpu>::new_sized(side, side, Cpu);
+            layer.map_parameters(|_, x| x.randn_like() * 0.02).unwrap();
+            let layer = layer.map_tensors(|_, x| x + 1.0).unwrap();
             (
                 layer.to_dtype::<bf16>().unwrap().into_device(CPU).unwrap(),
                 EmbeddingOf::<Dyn, Dyn, Cpu>::new_sized(side, side, Cpu).padding_idx(0),

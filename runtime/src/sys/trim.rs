@@ -30,7 +30,7 @@ pub(super) fn before_allocating(len: usize) {
 fn trim_if_grown() {
     let last = TRIMMED_AT.load(Relaxed);
     // A trim visits every free part, so trims must get rarer as the heap grows.
-    if let Some(size) = data_size().filter(|&size| size >= last + STEP.max(last / 32)) {
+    if let Some(size) = data_size().filter(|&size| size >= last + STEP.max(last / 128)) {
         TRIMMED_AT.store(size, Relaxed);
         // SAFETY: it only releases memory that `malloc` holds as free.
         unsafe { libc::malloc_trim(0) };

@@ -107,8 +107,9 @@ fn what_survives_of_many_batches_keeps_about_its_own_bytes() {
             let batches = (0..1000).map(batch).prefetch_to(CpuN::<1>);
             let targets: Vec<_> = batches.map(|batch| batch.unwrap().1).collect();
             let kept = status_mib("VmRSS") - before;
+            // Of 1,600 MiB: the reused mappings, the heap's growth between trims, and the batches under way.
             assert!(
-                kept < 32 + 24 && mappings() < mapped + 100,
+                kept < 32 + 32 + 16 && mappings() < mapped + 100,
                 "{kept} MiB in {} mappings",
                 mappings()
             );

@@ -22,7 +22,7 @@ pub struct Summary {
     memory: Vec<(String, usize)>,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 struct Line {
     path: Vec<String>,
     /// Shape, dtype, device and role.
@@ -37,8 +37,7 @@ impl Summary {
         let mut summary =
             Self { lines: Vec::new(), trainable: 0, frozen: 0, buffers: 0, memory: Vec::new() };
         rows.iter().try_for_each(|row| summary.add(row, rows))?;
-        let depth = summary.lines.iter().map(|line| line.path.len()).max().unwrap_or(0);
-        summary.lines = (0..depth).rev().fold(summary.lines, fold);
+        summary.lines = fold(summary.lines);
         Ok(summary)
     }
 
@@ -77,6 +76,15 @@ impl Summary {
 }
 
 impl Line {
+    fn depth(&self) -> usize {
+        self.path.len().max(self.link.len())
+    }
+
+    /// The segments of the path and of the link at `position`.
+    fn segments(&self, position: usize) -> [Option<String>; 2] {
+        [&self.path, &self.link].map(|segments| segments.get(position).cloned())
+    }
+
     /// Changes a segment of the path, and of a link that stays within the same layer.
     fn rename(&mut self, position: usize, segment: &str) {
         if self.link.get(position) == self.path.get(position) {
@@ -86,31 +94,66 @@ impl Line {
     }
 }
 
+/// A line, with codes that stand for its parts, so that a comparison takes one step at any depth.
+struct Coded {
+    line: Line,
+    /// For each position, the segments before it.
+    heads: Vec<usize>,
+    /// The cells, and the segments after the position that is being folded.
+    tail: usize,
+}
+
+/// Merges the rows that differ only in a number, from the last segment to the first.
+fn fold(lines: Vec<Line>) -> Vec<Line> {
+    let mut codes = FxHashMap::default();
+    // The code for what `code` stands for, followed by `texts`. 0 stands for nothing.
+    let mut append = |code: usize, texts: [Option<String>; 2]| {
+        let new = codes.len() + 1;
+        *codes.entry((code, texts)).or_insert(new)
+    };
+    let depth = lines.iter().map(Line::depth).max().unwrap_or(0);
+    let mut lines = Vec::from_iter(lines.into_iter().map(|line| {
+        let mut heads = vec![0];
+        for position in 0..line.path.len() {
+            heads.push(append(heads[position], line.segments(position)));
+        }
+        let tail = line.cells.iter().fold(0, |code, cell| append(code, [Some(cell.clone()), None]));
+        Coded { line, heads, tail }
+    }));
+    for position in (0..depth).rev() {
+        lines = fold_at(lines, position);
+        for coded in lines.iter_mut().filter(|coded| position < coded.line.depth()) {
+            coded.tail = append(coded.tail, coded.line.segments(position));
+        }
+    }
+    lines.into_iter().map(|coded| coded.line).collect()
+}
+
 /// Merges the rows that differ only in the number at the segment `position`, into the first of them.
-fn fold(lines: Vec<Line>, position: usize) -> Vec<Line> {
-    let mut folded = Vec::<(Line, Vec<usize>)>::new();
+fn fold_at(lines: Vec<Coded>, position: usize) -> Vec<Coded> {
+    let mut folded = Vec::<(Coded, Vec<usize>)>::new();
     let mut places = FxHashMap::default();
-    for line in lines {
-        let Some(number) = line.path.get(position).and_then(|segment| segment.parse().ok()) else {
-            folded.push((line, Vec::new()));
+    for coded in lines {
+        let [own, linked] = coded.line.segments(position);
+        let Some(number) = own.as_ref().and_then(|segment| segment.parse().ok()) else {
+            folded.push((coded, Vec::new()));
             continue;
         };
-        let mut rest = Line { elements: 0, ..line.clone() };
-        rest.rename(position, "");
+        let rest = (coded.heads[position], (linked != own).then_some(linked), coded.tail);
         let place = *places.entry(rest).or_insert(folded.len());
         match folded.get_mut(place) {
             Some((first, numbers)) => {
-                first.elements += line.elements;
+                first.line.elements += coded.line.elements;
                 numbers.push(number);
             }
-            None => folded.push((line, vec![number])),
+            None => folded.push((coded, vec![number])),
         }
     }
-    let name = |(mut line, numbers): (Line, Vec<usize>)| {
+    let name = |(mut coded, numbers): (Coded, Vec<usize>)| {
         if numbers.len() > 1 {
-            line.rename(position, &format!("{{{}}}", series(&numbers)));
+            coded.line.rename(position, &format!("{{{}}}", series(&numbers)));
         }
-        line
+        coded
     };
     folded.into_iter().map(name).collect()
 }

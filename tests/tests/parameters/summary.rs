@@ -34,6 +34,20 @@ fn nested_lists_fold_too_and_large_numbers_are_grouped() {
 }
 
 #[test]
+fn lists_fold_at_every_level_of_a_deep_chain() {
+    #[derive(Parameters)]
+    struct Level {
+        weights: [tch::Tensor; 2],
+        next: Vec<Level>,
+    }
+    let level = |next| vec![Level { weights: [(); 2].map(|()| raw(&[0.0], true)), next }];
+    let table = (0..200).fold(Vec::new(), |next, _| level(next)).summary().to_string();
+    let paths = table.lines().skip(1).map(|line| line.split(' ').next().unwrap());
+    let expected = (0..200).map(|depth| format!("0.{}weights.{{0..=1}}", "next.0.".repeat(depth)));
+    assert!(paths.take(200).eq(expected) && table.lines().count() == 203, "{table}");
+}
+
+#[test]
 fn alternating_layers_fit_on_a_screen() {
     let layers: Vec<_> = (0..48).map(|i| raw(&vec![0.0; 1 + i % 2], true)).collect();
     let table = layers.summary().to_string();

@@ -20,7 +20,7 @@ fn simulator() -> Option<Simulator> {
 #[test]
 fn each_cards_peak_is_within_its_budget() {
     let Some(simulator) = simulator() else { return };
-    alone(|| {
+    alone_with(&[("SIM_CUDA_DEVICES", "3")], || {
         let saved = Saved::new(30);
         for (cards, blocks, host) in
             [(1, 10, 0), (1, 7, 99), (3, 10, 4), (3, 16, 0), (1, 14, 200), (3, 20, 200)]
@@ -95,12 +95,14 @@ fn the_next_stages_weights_arrive_while_this_ones_kernels_wait_and_are_never_sta
 #[test]
 fn a_cache_stays_on_its_stages_card() {
     let Some(_) = simulator() else { return };
-    let mut model = Saved::new(2).whole();
-    let budgets = Budgets::free().on(CARDS[0], 1 << 30).on(CARDS[1], 1 << 30);
-    spread(&mut model, budgets.pin("blocks.1", Place::On(CARDS[1])));
-    let mut caches = [None, Some(Rows::zeros_sized([4, WIDTH], CPU))];
-    let result = no_grad(|| model.forward(&mut caches)).unwrap();
-    assert_eq!((result.device(), caches.devices()), (CARDS[0], CARDS[..2].to_vec()));
+    alone_with(&[("SIM_CUDA_DEVICES", "2")], || {
+        let mut model = Saved::new(2).whole();
+        let budgets = Budgets::free().on(CARDS[0], 1 << 30).on(CARDS[1], 1 << 30);
+        spread(&mut model, budgets.pin("blocks.1", Place::On(CARDS[1])));
+        let mut caches = [None, Some(Rows::zeros_sized([4, WIDTH], CPU))];
+        let result = no_grad(|| model.forward(&mut caches)).unwrap();
+        assert_eq!((result.device(), caches.devices()), (CARDS[0], CARDS[..2].to_vec()));
+    });
 }
 
 #[test]

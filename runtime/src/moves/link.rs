@@ -5,7 +5,7 @@ use tch::Kind;
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::{autograd::is_recording, node};
-use crate::transfer::{Copying, Request, Transfer, view_like};
+use crate::transfer::{Copying, Request, transfer_each, view_like};
 use crate::tree::{TensorEntry, follow_ties};
 
 /// One autograd node returns the gradients of about this many elements, as one batch.
@@ -45,9 +45,6 @@ pub(super) fn link_to_originals(
 
 fn convert(gradients: &[tch::Tensor], device: AnyDevice, kind: Kind) -> Result<Vec<tch::Tensor>> {
     let request = Request { dtype: Some(kind), ..Request::to(device, Copying::IfNeeded) };
-    // Each is a value of its own, since gradients that overlap must not go on doing so.
-    let all = Transfer::default();
-    let copies = gradients.iter().map(|gradient| all.rebuild(gradient, request));
-    let mut copies = copies.collect::<Result<Vec<tch::Tensor>>>()?;
-    all.finish(copies.iter_mut().map(|copy| copy as _)).map(|()| copies)
+    // Gradients that overlap must not go on doing so.
+    transfer_each(gradients.iter().map(|gradient| (gradient, request)))
 }

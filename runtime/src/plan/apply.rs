@@ -18,7 +18,7 @@ use crate::transfer::{
     Copying, Lookahead, Request, RequestPolicy, Transfer, host_values, same_bits,
 };
 use crate::tree::{Choices, Context, LeafRef, LeafRequest, LeafType, Moves, Path, Policy, Site};
-use crate::tree::{TensorEntry, each_tensor_mut, table, with_same_tensors};
+use crate::tree::{TensorEntry, replace_by_id, table, with_same_tensors};
 
 /// A model like `model`, with its tensors where `layout` has them. Those that are there already are shared.
 pub(super) fn placed<M: ToDevice>(
@@ -44,12 +44,7 @@ pub(super) fn placed<M: ToDevice>(
         }
     }
     let mut source = with_same_tensors(model)?;
-    each_tensor_mut(&mut source, |_, leaf| {
-        if let Some(hollow) = resting.get(&inspect(leaf.tch)?.id) {
-            leaf.set(hollow, room.host_device());
-        }
-        Ok(())
-    })?;
+    replace_by_id(&mut source, |id| Some((resting.get(&id)?, room.host_device())))?;
     let mut placed = M::rebuild(&source, &Path::ROOT, Context::new(&placing, None))?;
     transfer.finish([&mut placed as _])?;
 

@@ -4,8 +4,8 @@ use rustc_hash::FxHashMap;
 use tch::Kind;
 
 use crate::device::{AnyDevice, Placement};
-use crate::dtype;
 use crate::error::Result;
+use crate::stage::Conversion;
 use crate::sys::{inspect::Id, storages::storages};
 use crate::tree::{Choices, Moves, Node, Path, TensorEntry, Tree, table};
 
@@ -161,9 +161,8 @@ impl Survey {
             self.loose_paths.push(row.path.clone());
             return Ok(());
         };
-        let is_cast =
-            |&to: &Kind| dtype::is_float(kind) && row.declared.kind.is_none() && to != kind;
-        let width = stage.choices.arithmetic.filter(is_cast).map_or(0, |to| to.elt_size_in_bytes());
+        let cast = Conversion::of(&stage.choices).kind(&meta, row.declared);
+        let width = cast.map_or(0, |to| to.elt_size_in_bytes());
         stage.cast_bytes += elements * width as u64;
         stage.paths.push(row.path.clone());
         stage.rows.push(position);

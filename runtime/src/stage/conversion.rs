@@ -28,7 +28,7 @@ pub struct Conversion {
 }
 
 impl Conversion {
-    pub(super) fn of(choices: &Choices) -> Self {
+    pub(crate) fn of(choices: &Choices) -> Self {
         let device = choices.site.as_ref().map(|site| site.device);
         Self { device, from: None, to: choices.arithmetic }
     }
@@ -56,7 +56,7 @@ impl Conversion {
     }
 
     /// The dtype that a tensor of a leaf of this type changes to, if it does.
-    pub(super) fn kind(self, meta: &TensorMeta<'_>, declared: &LeafType) -> Option<Kind> {
+    pub(crate) fn kind(self, meta: &TensorMeta<'_>, declared: &LeafType) -> Option<Kind> {
         let now =
             meta.kind().ok().filter(|&now| dtype::is_float(now) && declared.kind.is_none())?;
         self.to.filter(|&to| to != now && self.from.is_none_or(|from| from == now))

@@ -9,10 +9,10 @@ mod weights;
 use std::cell::RefCell;
 use std::fmt;
 
+pub(crate) use conversion::Conversion;
 pub use inputs::{Inputs, Lend, Replayable};
 pub(crate) use weights::announce;
 
-use self::conversion::Conversion;
 use self::shared::SharedCopies;
 use crate::device::Device;
 use crate::dtype::Float;

@@ -58,7 +58,7 @@ pub(super) fn run<M: Replayable, X: Inputs, Y: ToDevice>(
     }
     let (inputs, outputs) = (Vec::from_iter(those(&all, &tracked)), those(&ends.all, &linked));
     let outputs = Vec::from_iter(outputs);
-    let (tracked, was_linked) = (tracked.clone(), linked.clone());
+    let was_linked = linked.clone();
     let pass = Pass { backward: true, ..pass };
     let backward = move |mut saved: Vec<tch::Tensor>, gradients: Vec<tch::Tensor>| {
         let keeps_history = is_recording();

@@ -7,7 +7,7 @@ use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::inspect::{Id, inspect};
 use crate::sys::storages::storages;
-use crate::tree::{Moves, TensorEntry, Tree, each_tensor_mut};
+use crate::tree::{Moves, TensorEntry, Tree, replace_by_id};
 
 #[derive(Default)]
 pub struct SharedCopies(FxHashMap<Id, Pair>);
@@ -50,12 +50,7 @@ impl SharedCopies {
                 original.shallow_clone().f_copy_(copy)?;
             }
         }
-        each_tensor_mut(value, |_, leaf| {
-            if let Some(pair) = self.0.get(&inspect(leaf.tch)?.id) {
-                leaf.set(&pair.original, pair.device);
-            }
-            Ok(())
-        })
+        replace_by_id(value, |id| self.0.get(&id).map(|pair| (&pair.original, pair.device)))
     }
 
     pub(super) fn is_empty(&self) -> bool {

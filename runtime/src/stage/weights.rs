@@ -16,7 +16,7 @@ use crate::sys::autograd::with_versions;
 use crate::sys::inspect::{Id, inspect};
 use crate::transfer::{Lookahead, Request, Wanted, transfer};
 use crate::tree::{Choices, LeafRef, Moves, Site, TensorEntry};
-use crate::tree::{each_tensor_mut, table, with_same_tensors};
+use crate::tree::{each_tensor_mut, replace_by_id, table, with_same_tensors};
 
 /// Runs `call` while `module` has working copies. Also returns the dtype of the first weight that was cast.
 pub(super) fn lend<M: ToDevice, Y>(
@@ -25,7 +25,8 @@ pub(super) fn lend<M: ToDevice, Y>(
     call: impl FnOnce() -> Result<Y>,
 ) -> Result<(Y, Option<Kind>)> {
     let originals = table::<Moves>(&*module.borrow())?;
-    let is_shared = SharedCopies::find(&originals)?;
+    let has_cache = originals.iter().any(|row| row.transient);
+    let is_shared = if has_cache { SharedCopies::find(&originals)? } else { Vec::new() };
     let fetched = pass
         .site
         .as_ref()
@@ -117,12 +118,7 @@ fn with_fetched<M: ToDevice>(
     let ids = wanted.iter().map(|Wanted(tensor, _)| Ok(inspect(tensor)?.id));
     let copies = FxHashMap::from_iter(ids.collect::<Result<Vec<_>>>()?.into_iter().zip(copies));
     let mut fetched = with_same_tensors(module)?;
-    each_tensor_mut(&mut fetched, |_, leaf| {
-        if let Some(copy) = copies.get(&inspect(leaf.tch)?.id) {
-            leaf.set(copy, site.device);
-        }
-        Ok(())
-    })?;
+    replace_by_id(&mut fetched, |id| Some((copies.get(&id)?, site.device)))?;
     Ok(fetched)
 }
 

@@ -8,7 +8,7 @@ use std::{fmt, thread};
 
 use tch::{Kind, Tensor};
 
-use super::{Copying, Request, Transfer};
+use super::{Copying, Request, transfer_each};
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::autograd::with_versions;
@@ -93,14 +93,9 @@ impl Lookahead {
     pub fn fetch(device: AnyDevice, wanted: &[Wanted]) -> Result<Vec<Tensor>> {
         let request = Request::to(device, Copying::IfNeeded);
         let request = Request { background: true, detached: true, lean: true, ..request };
-        with_versions(|| {
-            let all = Transfer::default();
-            let copies = wanted.iter().map(|&Wanted(ref tensor, dtype)| {
-                all.rebuild(tensor, Request { dtype, ..request })
-            });
-            let mut copies = copies.collect::<Result<Vec<Tensor>>>()?;
-            all.finish(copies.iter_mut().map(|copy| copy as _)).map(|()| copies)
-        })
+        let each =
+            wanted.iter().map(|&Wanted(ref tensor, dtype)| (tensor, Request { dtype, ..request }));
+        with_versions(|| transfer_each(each))
     }
 }
 

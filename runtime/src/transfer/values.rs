@@ -95,3 +95,13 @@ fn name_leaves(LeafError { leaves, error }: LeafError, values: &[&mut dyn Tree<M
         _ => error,
     }
 }
+
+/// Carries out each tensor's request, all in one batch. Each is a value of its own, so no results overlap.
+pub(crate) fn transfer_each<'a>(
+    tensors: impl IntoIterator<Item = (&'a tch::Tensor, Request<'a>)>,
+) -> Result<Vec<tch::Tensor>> {
+    let all = Transfer::default();
+    let copies = tensors.into_iter().map(|(tensor, request)| all.rebuild(tensor, request));
+    let mut copies = copies.collect::<Result<Vec<tch::Tensor>>>()?;
+    all.finish(copies.iter_mut().map(|copy| copy as _)).map(|()| copies)
+}

@@ -51,7 +51,7 @@ pub use table::TensorEntry;
 pub(crate) use table::{follow_ties, repeated_path, replace_tensors, table};
 pub(crate) use walk::{LeafMut, LeafRef, LeafType, Node, NodeMut, Role, Submodule};
 pub use walk::{Moves, Names, Tree, Visit, VisitMut};
-pub(crate) use walk::{each_node_mut, each_tensor, each_tensor_mut, same_device};
+pub(crate) use walk::{each_node_mut, each_tensor, each_tensor_mut, replace_by_id, same_device};
 
 /// Writes the two methods of a [`Tree`] impl, from the body of `walk` and that of `walk_mut`.
 macro_rules! walks {

@@ -10,7 +10,7 @@ use super::{Choices, LazyState, Mode, Path};
 use crate::device::{AnyDevice, Placement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::{self, AxisSpec};
-use crate::sys::inspect::{TensorMeta, inspect};
+use crate::sys::inspect::{Id, TensorMeta, inspect};
 use crate::sys::note::Note;
 
 /// Marks the [`Tree`] that `#[derive(ToDevice)]` writes.
@@ -250,5 +250,18 @@ pub(crate) fn each_tensor_mut<'a, M>(
     each_node_mut(value, |at, node| match node {
         NodeMut::Tensor(leaf) => visit(at, leaf).map_err(|error| error.at(at)),
         _ => Ok(()),
+    })
+}
+
+/// Replaces each tensor for whose identity `new` gives another, with the device that it is on.
+pub(crate) fn replace_by_id<'t, M>(
+    value: &mut impl Tree<M>,
+    new: impl Fn(Id) -> Option<(&'t tch::Tensor, AnyDevice)>,
+) -> Result<()> {
+    each_tensor_mut(value, |_, leaf| {
+        if let Some((tensor, device)) = new(inspect(leaf.tch)?.id) {
+            leaf.set(tensor, device);
+        }
+        Ok(())
     })
 }

@@ -1,78 +1,19 @@
 // Commits faults that a real card would punish, and checks that the simulator does too.
 // Each also has a correct form, which must pass.
-#include <ATen/core/Tensor.h>
+#include "proofs.h"
+
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_sgd.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/mm.h>
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/Event.h>
-#include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-
-#include <sys/wait.h>
-#include <unistd.h>
-
-using at::Tensor;
 
 namespace at::cuda {
 int warp_size();
 }
 
 constexpr int64_t CARD_BYTES = 1 << 20;
-static const c10::Device CPU("cpu"), FIRST("cuda:0"), SECOND("cuda:1");
-
-static Tensor full(float value, c10::Device device, at::IntArrayRef sizes = {4}) {
-  return at::full(sizes, value, at::TensorOptions(at::kFloat).device(device));
-}
-static Tensor pinned(float value) { return full(value, CPU).pin_memory(); }
-static bool holds(const Tensor &tensor, float value) { return *tensor.cpu().data_ptr<float>() == value; }
-static c10::Stream current(c10::Device device) { return c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device); }
-static c10::Stream side(c10::Device device) { return c10::impl::VirtualGuardImpl(at::kCUDA).getNewStream(device); }
-
-template <typename Body> static Tensor on(c10::Stream stream, Body body) {
-  c10::StreamGuard guard(stream);
-  return body();
-}
-
-static c10::Event mark(c10::Stream stream) {
-  c10::Event event(at::kCUDA);
-  event.record(stream);
-  return event;
-}
-
-// Runs `body` in a child process, which may crash. Returns whether its result was right, and else says why not.
-template <typename Body> static bool works(Body body, bool faulty) {
-  if (pid_t child = fork()) {
-    int status;
-    waitpid(child, &status, 0);
-    if (WIFSIGNALED(status)) puts(strsignal(WTERMSIG(status)));
-    return status == 0;
-  }
-  if (faulty) close(STDERR_FILENO);
-  try {
-    if (body(faulty)) _exit(0);
-    puts("a wrong result");
-  } catch (const c10::Error &error) {
-    const char *message = error.what_without_backtrace();
-    printf("%.*s\n", std::min<int>(60, strcspn(message, "\n")), message);
-  }
-  _exit(1);
-}
-
-static int proven = 0, missed = 0;
-
-template <typename Body> static void expect_caught(const char *name, Body body) {
-  printf("%s: ", name);
-  bool caught = !works(body, true);
-  if (!caught) puts("NOT CAUGHT");
-  bool accepted = works(body, false);
-  if (!accepted) puts("    THAT WAS THE CORRECT FORM");
-  ++(caught && accepted ? proven : missed);
-}
 
 static void memory_faults() {
   expect_caught("the host reads a card's memory",
@@ -222,6 +163,7 @@ int main() {
   stream_faults();
   sticky_faults();
   operand_faults();
+  nccl_faults();
   printf("%d passed, %d failed\n", proven, missed);
   return missed > 0;
 }

@@ -147,12 +147,15 @@ c10::DeviceAllocator &card_allocator() {
   return allocator;
 }
 
-void expect_live(const c10::Storage &storage) {
-  if (storage.nbytes() == 0) return;
+bool is_live(DeviceIndex card, const void *address, size_t size) {
   auto held = lock();
-  auto *entry = entry_at(live_blocks, storage.data());
-  bool inside = entry && uintptr_t(storage.data()) + storage.nbytes() <= entry->first + entry->second.size;
-  TORCH_CHECK(inside && entry->second.card == storage.device().index(),
+  auto *entry = entry_at(live_blocks, address);
+  if (!entry || entry->second.card != card || size > entry->second.size) return false;
+  return uintptr_t(address) - entry->first <= entry->second.size - size;
+}
+
+void expect_live(const c10::Storage &storage) {
+  TORCH_CHECK(storage.nbytes() == 0 || is_live(storage.device().index(), storage.data(), storage.nbytes()),
               "CUDA error: an illegal memory access was encountered (no live memory of ", storage.device(), ")");
 }
 } // namespace sim

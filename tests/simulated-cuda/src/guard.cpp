@@ -41,6 +41,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream exchangeStream(c10::Stream to) const override {
     return stream(to.device(), std::exchange(current_streams[resolve(to.device_index())], to.id()));
   }
+  // As with CUDA, the handle of every card's default stream is null.
+  void *getStreamNativeHandle(c10::Stream stream) const override { return stream.id() ? &queue_of(stream) : nullptr; }
   bool queryStream(const c10::Stream &stream) const override { return poll(end_of(queue_of(stream))); }
   void synchronizeStream(const c10::Stream &stream) const override { synchronize(end_of(queue_of(stream))); }
   void synchronizeDevice(DeviceIndex card) const override {

@@ -30,6 +30,9 @@ at::HostAllocator &pinned_allocator();
 // Whether libtorch has started its CUDA back end.
 inline std::atomic<bool> started;
 
+// Whether the `size` bytes at `address` lie in one allocated block of `card`.
+bool is_live(DeviceIndex card, const void *address, size_t size);
+
 // Throws unless all of `storage` is allocated memory of its card.
 void expect_live(const c10::Storage &storage);
 

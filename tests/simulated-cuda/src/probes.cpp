@@ -19,7 +19,8 @@ std::map<std::string_view, std::atomic<size_t> *> named_counters() {
           {"local_copies", &c.local.count},  {"waits", &c.waits},
           {"kernels", &c.kernels},           {"kernels_run", &c.kernels_run},
           {"pinned_total", &c.pinned_total}, {"pinned_peak", &c.pinned_peak},
-          {"busy_cards", &c.busy_cards}};
+          {"nccl_calls", &c.collectives.count}, {"nccl_bytes", &c.collectives.bytes},
+          {"busy_cards", &c.busy_cards},     {"nccl_communicators", &c.communicators}};
 }
 
 void print_counters() {

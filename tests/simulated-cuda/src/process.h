@@ -26,8 +26,8 @@ struct Traffic {
 };
 
 struct Counters {
-  Traffic uploads, downloads, peer, local;
-  std::atomic<size_t> kernels, kernels_run, waits, pinned_total, pinned_peak;
+  Traffic uploads, downloads, peer, local, collectives;
+  std::atomic<size_t> kernels, kernels_run, waits, pinned_total, pinned_peak, communicators;
   // The most cards that had work queued when the host began to wait.
   std::atomic<size_t> busy_cards;
 };

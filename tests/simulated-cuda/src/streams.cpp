@@ -1,6 +1,7 @@
 #include "streams.h"
 
 #include <span>
+#include <thread>
 
 namespace sim {
 // A real stream's queue is finite too.
@@ -26,35 +27,63 @@ size_t queued_tasks(DeviceIndex card) {
   return count;
 }
 
-void enqueue(Queue &queue, std::function<void()> task) {
+static void push(Queue &queue, Task task) {
   auto held = lock();
   queue.tasks.push_back(std::move(task));
-  if (queue.tasks.size() > MAX_QUEUED) reach({&queue, queue.done + 1});
+  if (queue.tasks.size() <= MAX_QUEUED) return;
+  Mark oldest{&queue, queue.done + 1};
+  held.unlock();
+  reach(oldest);
 }
+
+void enqueue(Queue &queue, std::function<void()> work) { push(queue, {std::move(work), {}}); }
+void enqueue_gate(Queue &queue, std::function<bool()> gate) { push(queue, {{}, std::move(gate)}); }
 
 void hold_until(Queue &waiter, Mark mark) {
   auto held = lock();
-  if (mark.queue != &waiter && !mark.passed()) enqueue(waiter, [mark] { reach(mark); });
+  if (mark.queue != &waiter && !mark.passed()) enqueue_gate(waiter, [mark] { return advance(mark); });
 }
 
-void reach(Mark mark) {
+static bool may_go_on(Queue &queue) {
+  auto &gate = queue.tasks.front().gate;
+  if (std::exchange(queue.at_gate, true)) return false;
+  bool open = !gate || has_failed() || gate();
+  queue.at_gate = false;
+  return open;
+}
+
+bool advance(Mark mark) {
   auto held = lock();
-  for (Queue &queue = *mark.queue; !mark.passed();) {
-    auto task = std::move(queue.tasks.front());
+  for (Queue &queue = *mark.queue; !mark.passed() && may_go_on(queue);) {
+    auto work = std::move(queue.tasks.front().work);
     queue.tasks.pop_front();
     ++queue.done;
     try {
-      if (!has_failed()) task();
+      if (work && !has_failed()) work();
     } catch (const c10::Error &error) {
       fail_for_good(error.what_without_backtrace());
     } catch (const std::exception &error) {
       fail_for_good(error.what());
     }
   }
+  return mark.passed();
+}
+
+void Backoff::pause() const {
+  using namespace std::chrono_literals;
+  auto waited = std::chrono::steady_clock::now() - start;
+  if (waited < 50us) return std::this_thread::yield();
+  std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 8, 1ms));
+}
+
+void reach(Mark mark) {
+  for (Backoff backoff; !advance(mark);) backoff.pause();
 }
 
 void drain(DeviceIndex card) {
-  for (Queue &queue : queues(card)) reach(end_of(queue));
+  std::vector<Mark> ends;
+  for (Queue &queue : queues(card)) ends.push_back(end_of(queue));
+  for (Backoff backoff; std::ranges::count_if(ends, advance) < std::ssize(ends);) backoff.pause();
 }
 
 static void count_wait() {
@@ -81,7 +110,7 @@ bool poll(Mark mark) {
   auto held = lock();
   throw_if_failed();
   bool passed = mark.passed();
-  reach(mark);
+  advance(mark);
   return passed;
 }
 } // namespace sim

@@ -71,7 +71,7 @@ VALGRIND := valgrind -q --error-exitcode=1 --undef-value-errors=no --num-callers
 memcheck:
 	@scripts/configure --python >/dev/null
 	OMP_WAIT_POLICY=passive cargo --config "target.'cfg(unix)'.runner = '$(VALGRIND)'" test $(LIGHT) --no-fail-fast \
-		--lib --test moves --test parallel --test trees -- --skip memory:: --skip ranks:: --skip every_ --skip gpt2
+		--lib --test moves --test parallel --test plans --test stages --test trees -- --skip memory:: --skip ranks:: --skip every_ --skip gpt2
 
 cuda-bundle:
 	scripts/cuda-bundle

@@ -42,8 +42,8 @@ extern "C" char *tt_set_gradient(const at::Tensor *tensor, const at::Tensor *gra
 }
 
 // Gives the tensor a note that owns `value`, unless it has one. `held` is the value that it then carries.
-extern "C" char *tt_attach_note(const at::Tensor *tensor, const void *value, Note::Callback on_gradient,
-                                Note::Callback release, const void **held) {
+extern "C" char *tt_attach_note(const at::Tensor *tensor, const void *value, Note::OnGradient on_gradient,
+                                Note::Release release, const void **held) {
   return guarded([&] {
     auto note = std::make_unique<Note>(value, on_gradient, release);
     AutogradMeta *meta = torch::autograd::impl::materialize_autograd_meta(*tensor);

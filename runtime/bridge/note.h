@@ -2,19 +2,24 @@
 // it calls after adding to the tensor's gradient.
 #pragma once
 
+#include "bridge.h"
+
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 struct Note final : torch::autograd::PostAccumulateGradHook {
-  using Callback = void (*)(const void *);
+  // It may rebind the gradient, and returns null or a `malloc`ed message.
+  using OnGradient = char *(*)(const void *value, at::Tensor *gradient);
+  using Release = void (*)(const void *value);
 
   const void *value;
-  Callback on_gradient, release;
+  OnGradient on_gradient;
+  Release release;
 
-  Note(const void *value, Callback on_gradient, Callback release)
+  Note(const void *value, OnGradient on_gradient, Release release)
       : value(value), on_gradient(on_gradient), release(release) {}
   ~Note() override { release(value); }
-  void operator()(const at::Tensor &) override { on_gradient(value); }
+  void operator()(const at::Tensor &tensor) override { rethrow(on_gradient(value, &tensor.mutable_grad())); }
 
   // Null if there is none. The caller holds `meta`'s mutex.
   static const void *value_in(const torch::autograd::AutogradMeta &meta) {

@@ -44,6 +44,11 @@ extern "C" char *tt_stream_exchange(Stream *stream) {
   return guarded([&] { stream->id = cuda().exchangeStream(*stream).id(); });
 }
 
+// The stream as CUDA knows it.
+extern "C" char *tt_stream_native(const Stream *stream, void **out) {
+  return guarded([&] { *out = c10::Stream(*stream).native_handle(); });
+}
+
 extern "C" char *tt_record_stream(const at::Tensor *tensor, const Stream *stream) {
   return guarded([&] { tensor->record_stream(*stream); });
 }
@@ -73,6 +78,17 @@ extern "C" char *tt_event_free(c10::Event *event) {
     c10::DeviceGuard guard(event->device());
     delete event;
   });
+}
+
+extern "C" char *tt_event_block(const c10::Event *event, const Stream *stream) {
+  return guarded([&] {
+    c10::DeviceGuard guard(stream->device);
+    event->block(*stream);
+  });
+}
+
+extern "C" char *tt_event_query(const c10::Event *event, bool *passed) {
+  return guarded([&] { *passed = event->query(); });
 }
 
 extern "C" char *tt_event_wait(const c10::Event *event) {

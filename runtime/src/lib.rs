@@ -61,7 +61,7 @@ pub use moves::{
     convert,
 };
 pub use outline::outline;
-pub use parallel::{DataParallel, Failure, Items, Loss, RngState, Scatter, World};
+pub use parallel::{DataParallel, Failure, Items, Loss, ParallelOptions, RngState, Scatter, World};
 #[doc(inline)]
 pub use parameters::Parameters;
 pub use plan::{Budgets, Place, Plan};

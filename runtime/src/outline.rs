@@ -156,6 +156,11 @@ impl Origin for Recorded {
         }
     }
 
+    // A draw that takes no other tensor's values: a weight's usual start.
+    fn fingerprint(&self) -> Option<u64> {
+        self.seed.filter(|_| self.steps <= 2)
+    }
+
     fn steps(&self) -> usize {
         self.steps
     }

@@ -23,4 +23,4 @@ pub use crate::{Checkpoint, RngState};
 
 // Several devices.
 pub use crate::{Budgets, Place, Plan, outline};
-pub use crate::{DataParallel, Loss, Scatter, World};
+pub use crate::{DataParallel, Loss, ParallelOptions, Scatter, World};

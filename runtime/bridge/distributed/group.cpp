@@ -45,37 +45,57 @@ extern "C" char *tt_group_join(c10d::Store *whole, const char *prefix, const cha
   });
 }
 
-// `sys::group::Operation`.
+extern "C" void tt_group_free(c10d::Backend *group) noexcept { c10::intrusive_ptr<c10d::Backend>::reclaim(group); }
+
+// `sys::group::Reduction`.
 static_assert(c10d::ReduceOp::SUM == 0 && c10d::ReduceOp::MIN == 3 && c10d::ReduceOp::MAX == 4);
 
-// Starts all the reductions before it waits for any, and waits for all before it reports a failure.
-extern "C" char *tt_group_reduce(c10d::Backend *group, const at::Tensor *const *tensors, const uint8_t *operations,
-                                 size_t count) {
+// These start an exchange in place. The work keeps the tensor alive.
+
+extern "C" char *tt_group_all_reduce(c10d::Backend *group, const at::Tensor *tensor, uint8_t reduction, c10d::Work **out) {
   return guarded([&] {
-    std::vector<c10::intrusive_ptr<c10d::Work>> works;
-    for (size_t i = 0; i < count; ++i) {
-      std::vector<at::Tensor> one{*tensors[i]};
-      c10d::AllreduceOptions options;
-      options.reduceOp = static_cast<c10d::ReduceOp::RedOpType>(operations[i]);
-      works.push_back(group->allreduce(one, options));
-    }
-    std::exception_ptr failure;
-    for (auto &work : works) {
-      try {
-        work->wait();
-      } catch (...) {
-        if (!failure) failure = std::current_exception();
-      }
-    }
-    if (failure) std::rethrow_exception(failure);
+    std::vector<at::Tensor> one{*tensor};
+    c10d::AllreduceOptions options;
+    options.reduceOp = static_cast<c10d::ReduceOp::RedOpType>(reduction);
+    *out = group->allreduce(one, options).release();
   });
 }
 
-extern "C" char *tt_group_broadcast(c10d::Backend *group, const at::Tensor *tensor, int root) {
+extern "C" char *tt_group_reduce(c10d::Backend *group, const at::Tensor *tensor, int root, c10d::Work **out) {
+  return guarded([&] {
+    std::vector<at::Tensor> one{*tensor};
+    c10d::ReduceOptions options;
+    options.rootRank = root;
+    *out = group->reduce(one, options).release();
+  });
+}
+
+extern "C" char *tt_group_broadcast(c10d::Backend *group, const at::Tensor *tensor, int root, c10d::Work **out) {
   return guarded([&] {
     std::vector<at::Tensor> one{*tensor};
     c10d::BroadcastOptions options;
     options.rootRank = root;
-    group->broadcast(one, options)->wait();
+    *out = group->broadcast(one, options).release();
   });
 }
+
+// Sends to one rank or receives from it, and waits.
+extern "C" char *tt_group_pass(c10d::Backend *group, const at::Tensor *tensor, int other, bool sends) {
+  return guarded([&] {
+    std::vector<at::Tensor> one{*tensor};
+    (sends ? group->send(one, other, 0) : group->recv(one, other, 0))->wait();
+  });
+}
+
+// A wait that runs out throws, and leaves the work running.
+extern "C" char *tt_work_wait(c10d::Work *work, int64_t timeout_ms, bool *done) {
+  return guarded([&] {
+    try {
+      *done = work->wait(std::chrono::milliseconds(timeout_ms));
+    } catch (...) {
+      *done = work->isCompleted() && work->wait();
+    }
+  });
+}
+
+extern "C" void tt_work_free(c10d::Work *work) noexcept { c10::intrusive_ptr<c10d::Work>::reclaim(work); }

@@ -7,16 +7,21 @@ use crate::tensor::Tensor;
 use crate::tree::{Content, FileContents, Node, NodeMut, Path, TensorEntry, Tree};
 use crate::tree::{each_node_mut, table};
 
-/// A row at `at` that holds `bytes`.
-fn row(at: &Path<'_>, bytes: &[u8]) -> Result<TensorEntry> {
-    let tensor = <Tensor>::assume(tch::Tensor::f_from_slice(bytes)?, crate::Cpu.into());
+/// A row for a host `tensor` that is no part of a model.
+pub(crate) fn row_at(path: String, tensor: tch::Tensor) -> Result<TensorEntry> {
+    let tensor = <Tensor>::assume(tensor, crate::Cpu.into());
     let mut row = table::<crate::tree::Names>(&tensor)?.remove(0);
-    row.path = at.text();
+    row.path = path;
     Ok(row)
 }
 
+/// A row at `at` that holds `bytes`.
+fn row(at: &Path<'_>, bytes: &[u8]) -> Result<TensorEntry> {
+    row_at(at.text(), tch::Tensor::f_from_slice(bytes)?)
+}
+
 /// The table of `model`, and a further row for each stored field.
-pub(super) fn rows_to_save(model: &(impl Tree + ?Sized)) -> Result<Vec<TensorEntry>> {
+pub(crate) fn rows_to_save(model: &(impl Tree + ?Sized)) -> Result<Vec<TensorEntry>> {
     let mut rows = table(model)?;
     model.walk(&Path::ROOT, &mut |at, node| {
         if let (Node::Stored(field), false) = (node, at.transient) {

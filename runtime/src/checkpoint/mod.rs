@@ -31,13 +31,15 @@ mod write;
 
 use std::path::Path;
 
+pub(crate) use fields::{row_at, rows_to_save};
 pub use options::Checkpoint;
 pub use plan::LeftOut;
 use rustc_hash::FxHashMap;
 pub use saving::SaveOptions;
+pub(crate) use sharded::{Alone, Writers};
 pub use stored::StoredTensor;
 use tch::Kind;
-pub(crate) use write::save;
+pub(crate) use write::{save, save_rows};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::inspect::{Dims, TensorMeta};

@@ -1,8 +1,8 @@
 //! Leaves a hollow tensor's values in the file that is loaded, and notes where a stage's weights came from.
 
-use std::{path::Path, sync::Arc};
+use std::{hash::BuildHasher, path::Path, sync::Arc};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use tch::Kind;
 
 use super::cannot;
@@ -29,6 +29,9 @@ pub(super) fn load(
     for read in reads {
         let Read { row, values: Values { stored, conversion, to }, .. } = read;
         let meta = row.meta()?;
+        if meta.is_elsewhere() {
+            continue;
+        }
         let may_rest = meta.hollow || row.in_stage && row.parameter;
         let shard = (may_rest && meta.is_whole() && !row.shares_storage).then(|| {
             let closed = || files.shard(stored).closed().map(Arc::new);
@@ -75,6 +78,10 @@ impl Origin for Resting {
         let values = self.as_values();
         let read = self.naming_file(values.read(&self.shard, 0..values.elements()));
         self.check_unchanged().and(read)
+    }
+
+    fn fingerprint(&self) -> Option<u64> {
+        Some(FxBuildHasher.hash_one((self.shard.identity(), self.stored.offset, &self.stored.key)))
     }
 
     fn file(&self) -> Option<&dyn InFile> {

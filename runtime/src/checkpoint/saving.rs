@@ -34,7 +34,7 @@ pub struct SaveOptions {
     rules: Vec<KeyRule>,
     pub(super) dtype: Option<Kind>,
     pub(super) metadata: BTreeMap<String, String>,
-    pub(super) max_shard_size: Option<u64>,
+    pub(crate) max_shard_size: Option<u64>,
 }
 
 impl SaveOptions {

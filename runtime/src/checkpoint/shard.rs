@@ -59,6 +59,11 @@ impl<'a> Shard<'a> {
         self.origin.as_ref().map_or(Path::new(""), |(path, _)| path)
     }
 
+    /// What another process that has opened the same file knows too, perhaps on another machine.
+    pub fn identity(&self) -> Option<(&Path, u64, Option<SystemTime>)> {
+        self.origin.as_ref().map(|(path, stamp)| (&**path, stamp.len, stamp.modified))
+    }
+
     /// Has it stay open from now on, so that it can be read after its name is gone.
     pub fn keep_open(&self) -> Result<()> {
         self.reopen().map(|file| drop(self.kept.set(file)))

@@ -7,11 +7,13 @@ use tch::Kind;
 
 use super::header::{FORMAT, Header, METADATA, dtype_of};
 use super::output::Output;
+use super::sharded::{Alone, Listed, Writers};
 use super::{ModelTensor, SaveOptions, atomic, cannot, fields, room, sharded, targets};
 use crate::deferred;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{hollow, inspect::inspect};
+use crate::sys::hollow::{self, Elsewhere};
+use crate::sys::inspect::inspect;
 use crate::transfer::{Copying, host_values, overflowing};
 use crate::tree::{TensorEntry, Tree};
 
@@ -19,36 +21,57 @@ use crate::tree::{TensorEntry, Tree};
 const PIECE: usize = 16 << 20;
 
 pub(crate) fn save(model: &(impl Tree + ?Sized), path: &Path, options: &SaveOptions) -> Result<()> {
-    save_rows(fields::rows_to_save(model)?, path, options)
+    let folder = options.max_shard_size.map(|limit| (limit, &Alone as _));
+    save_rows(fields::rows_to_save(model)?, path, options, folder)
 }
 
-fn save_rows(mut rows: Vec<TensorEntry>, path: &Path, options: &SaveOptions) -> Result<()> {
-    let converts = options.dtype.is_some();
-    room::require(working_memory(&rows, converts)?).map_err(|error| cannot("save", path, error))?;
-    for origin in rows.iter().filter_map(|row| row.meta().ok()?.origin()) {
-        origin.file().map_or(Ok(()), |file| file.outlast_save(path))?;
-    }
-    options.select(&mut rows)?;
-    rows.iter().for_each(|row| deferred::before_use(&row.tensor));
-    let (targets, by_path) = targets(&rows)?;
-    let is_taken = |key: &&String| by_path.contains_key(key.as_str()) || *key == FORMAT.0;
-    if let Some(key) = options.metadata.keys().find(is_taken) {
-        let message = "the metadata cannot have this key, which is the format's or a tensor's";
-        return Err(Error::new(ErrorKind::Invalid, message).at(key));
-    }
-    let entries = entries(&targets, options.dtype)?;
-    let saved = match options.max_shard_size {
+/// Writes one file, or with others a `folder` of files up to a size. Each of those writes the rows that it has.
+pub(crate) fn save_rows(
+    mut rows: Vec<TensorEntry>,
+    path: &Path,
+    options: &SaveOptions,
+    folder: Option<(u64, &dyn Writers)>,
+) -> Result<()> {
+    let writers = folder.map_or(&Alone as _, |(_, writers)| writers);
+    let targets = select(&mut rows, path, options, writers.are_several())
+        .and_then(|()| Ok(targets(&rows)?.0));
+    let entries = targets.as_deref().map_err(Error::clone).and_then(|all| entries(all, options));
+    writers.together(entries.as_ref().map(drop).map_err(Error::clone))?;
+    let entries = entries?;
+    let saved = match folder {
         None => write_file(&entries, path, options),
-        Some(limit) => {
+        Some((limit, writers)) => {
             let shards = cut(&entries, limit, options);
-            let keys = shards.iter().map(|shard| shard.iter().map(Entry::key).collect());
-            let total = entries.iter().map(|entry| entry.bytes() as u64).sum();
-            sharded::replace(path, &keys.collect::<Vec<_>>(), total, |shard, path| {
+            let list = |shard: &&[Entry<'_>]| Listed {
+                keys: shard.iter().map(|entry| entry.key().into()).collect(),
+                bytes: shard.iter().map(|entry| entry.bytes() as u64).sum(),
+            };
+            sharded::replace(path, shards.iter().map(list).collect(), writers, |shard, path| {
                 write_file(shards[shard], path, options)
             })
         }
     };
     saved.map_err(|error| cannot("save", path, error))
+}
+
+/// Leaves the `rows` that this process is to write, under their keys. If it `has_others`, they write theirs.
+fn select(
+    rows: &mut Vec<TensorEntry>,
+    path: &Path,
+    options: &SaveOptions,
+    has_others: bool,
+) -> Result<()> {
+    let converts = options.dtype.is_some();
+    room::require(working_memory(rows, converts)?).map_err(|error| cannot("save", path, error))?;
+    for origin in rows.iter().filter_map(|row| row.meta().ok()?.origin()) {
+        origin.file().map_or(Ok(()), |file| file.outlast_save(path))?;
+    }
+    options.select(rows)?;
+    rows.iter().for_each(|row| deferred::before_use(&row.tensor));
+    let is_elsewhere = |row: &TensorEntry| row.meta().is_ok_and(|meta| meta.is_elsewhere());
+    rows.retain(|row| !(has_others && is_elsewhere(row)));
+    let absent = rows.iter().find(|row| is_elsewhere(row));
+    absent.map_or(Ok(()), |row| Err(Elsewhere::RANK.refusal().at(&row.path)))
 }
 
 /// A tensor to write.
@@ -142,8 +165,14 @@ fn working_memory(rows: &[TensorEntry], converts: bool) -> Result<usize> {
     Ok(bytes + stacks)
 }
 
-/// One for each tie, in the order of the fields. Floats are written as `floats`, if that is given.
-fn entries<'m>(targets: &'m [ModelTensor<'m>], floats: Option<Kind>) -> Result<Vec<Entry<'m>>> {
+/// One for each tie, in the order of the fields.
+fn entries<'m>(targets: &'m [ModelTensor<'m>], options: &SaveOptions) -> Result<Vec<Entry<'m>>> {
+    let mut keys = targets.iter().map(|target| &*target.row.path).chain([FORMAT.0]);
+    if let Some(key) = keys.find(|&key| options.metadata.contains_key(key)) {
+        let message = "the metadata cannot have this key, which is the format's or a tensor's";
+        return Err(Error::new(ErrorKind::Invalid, message).at(key));
+    }
+    let floats = options.dtype;
     // A tie's data is under its first path, and its other paths are keys of the metadata. One of
     // those keys is taken, so a tie with that path has its data there.
     let displaced = targets.iter().position(|target| target.row.path == FORMAT.0);

@@ -60,6 +60,9 @@ impl<'s> Pairing<'s> {
                 if owner == position { (expected, "no longer") } else { (owner, "now") };
             return Err(another_model(&format!("it is {now} tied to `{}`", slots[other].path)));
         }
+        if slots[position].layout.elsewhere && !meta.is_elsewhere() {
+            return Err(another_model("its state is sharded, and is on another rank"));
+        }
         if slots[position].is_parameter {
             expect_shape(&meta, &slots[position].layout.sizes)?;
         }
@@ -123,7 +126,8 @@ impl OptimizerState {
             for buffer in slot.state.iter().flat_map(ParamState::buffers) {
                 expect_shape(&meta, inspect(buffer.as_tch())?.sizes())?;
             }
-            let state = transfer(&slot.state, Request::to(layout.device, Copying::IfNeeded))?;
+            let request = Request::to(layout.device, Copying::IfNeeded);
+            let state = if layout.elsewhere { None } else { transfer(&slot.state, request)? };
             moved.push((position, layout, state));
             Ok(())
         })?;

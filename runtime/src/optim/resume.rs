@@ -56,6 +56,10 @@ impl LazyState for OptimizerState {
         {
             self.slots[position].state = state;
         }
+        self.slots
+            .iter_mut()
+            .filter(|slot| slot.layout.elsewhere)
+            .for_each(|slot| slot.state = None);
     }
 }
 

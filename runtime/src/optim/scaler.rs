@@ -4,8 +4,9 @@ use tch::Kind;
 
 use super::Optimizer;
 use crate::error::{Error, ErrorKind, Result};
+use crate::parameters::Gradients;
 use crate::sys::autograd::{self, recording};
-use crate::sys::{inspect::inspect, node, note::Note, number};
+use crate::sys::{inspect::inspect, node, number};
 use crate::transfer::{not_finite, numbers};
 use crate::tree::table;
 use crate::{Device, Float, Parameters, Replicate, Tensor, ToDevice};
@@ -124,30 +125,30 @@ impl LossScaler {
         if !self.enabled {
             return Ok(true);
         }
-        let (rows, mut paths, mut gradients) = (table(model)?, Vec::new(), Vec::new());
-        for row in rows.iter().filter(|row| row.tie.is_none()) {
-            let meta = row.meta()?;
-            meta.note().map_or(Ok(()), Note::expect_shown).map_err(|error| error.at(&row.path))?;
-            if let Some(gradient) = autograd::gradient(&row.tensor, &meta)? {
-                paths.push(&row.path);
-                gradients.push(numbers(&gradient)?);
-            }
-        }
-        if gradients.is_empty() {
+        let rows = table(model)?;
+        let gradients = Gradients::of(rows.iter().filter(|row| row.tie.is_none()))?;
+        let broken = |some: &[&tch::Tensor]| {
+            not_finite(&some.iter().map(|gradient| numbers(gradient)).collect::<Result<Vec<_>>>()?)
+        };
+        let Some(count) =
+            gradients.measure("`LossScaler::update`", |some| Ok(broken(some)?.len() as f64))?
+        else {
             let message = "no parameter has a gradient to check: call `backward` first";
             return Err(Error::new(ErrorKind::Invalid, message));
-        }
-        let Some(&first) = not_finite(&gradients)?.first() else {
+        };
+        if count == 0.0 {
             self.good_steps += 1;
             if self.good_steps >= self.growth_interval {
                 (self.scale, self.good_steps) = (MOST.min(self.scale * 2.0), 0);
             }
             return Ok(true);
-        };
+        }
         if self.scale <= LEAST {
             let message = "its gradient is not finite at any scale, so the forward pass overflows: \
                            compute in bf16 or f32";
-            return Err(Error::new(ErrorKind::NonFinite, message).at(paths[first]));
+            let own = broken(&Vec::from_iter(gradients.all.iter().map(|(_, gradient)| gradient)))?;
+            let path = own.first().map_or("", |&first| &gradients.all[first].0.path);
+            return Err(Error::new(ErrorKind::NonFinite, message).at(path));
         }
         (self.scale, self.good_steps) = (self.scale / 2.0, 0);
         rows.iter().try_for_each(|row| autograd::clear_gradient(&row.tensor)).map(|()| false)

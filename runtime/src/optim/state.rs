@@ -9,6 +9,7 @@ use tch::Kind;
 use super::widened::is_narrow;
 use crate::device::AnyDevice;
 use crate::sys::fused::{Hyperparameters, Method};
+use crate::sys::hollow::{self, Elsewhere};
 use crate::sys::inspect::{Dims, TensorMeta, inspect};
 use crate::transfer::{Request, transfer};
 use crate::tree::{Context, LeafRef, Moves, Names, NodeMut, Path, Rebuild, Tree, Visit, walks};
@@ -60,6 +61,8 @@ pub(super) struct StateLayout {
     /// `None` for row-major order.
     strides: Option<Dims>,
     pub device: AnyDevice,
+    /// The parameter is sharded, and another rank has it and its state.
+    pub elsewhere: bool,
 }
 
 impl StateLayout {
@@ -68,6 +71,7 @@ impl StateLayout {
             sizes: parameter.sizes().into(),
             strides: parameter.dense.then(|| parameter.strides().into()),
             device,
+            elsewhere: parameter.is_elsewhere(),
         }
     }
 
@@ -78,6 +82,7 @@ impl StateLayout {
     fn zeros(&self, kind: Kind) -> Result<Tensor> {
         let place = (kind, self.device.into());
         let zeros = match &self.strides {
+            _ if self.elsewhere => hollow::sized(&self.sizes, kind, Arc::new(Elsewhere::RANK))?,
             Some(strides) => {
                 tch::Tensor::f_empty_strided(&*self.sizes, &**strides, place)?.f_zero_()?
             }
@@ -246,6 +251,22 @@ pub(super) fn under<'a>(at: &'a Path<'a>, path: &'a str) -> Path<'a> {
 }
 
 impl OptimizerState {
+    /// Visits a hollow step count for each state that another rank has. A file that lacked those would say
+    /// that their parameters had taken no step, so a save by this rank alone must fail.
+    fn walk_absent(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()> {
+        let at = at.key("state");
+        let is_absent = |slot: &&ParamSlot| {
+            slot.layout.elsewhere
+                && matches!(slot.treatment, Treatment::Train(_))
+                && self.undo.is_none()
+        };
+        self.slots.iter().filter(is_absent).try_for_each(|slot| {
+            let step = hollow::sized(&[], Kind::Int64, Arc::new(Elsewhere::RANK))?;
+            let step = <Tensor>::assume(step, Cpu.into());
+            Tree::<Names>::walk(&step, &under(&at, &slot.path).key("step"), visit)
+        })
+    }
+
     fn walk_slots<M>(&self, at: &Path<'_>, visit: &mut Visit<'_>) -> Result<()>
     where
         ParamState: Tree<M>,
@@ -269,6 +290,7 @@ impl Tree<Names> for OptimizerState {
                     visit,
                 )?;
             }
+            self.walk_absent(at, visit)?;
             self.walk_slots::<Names>(at, visit)
         },
         visit.node(at, NodeMut::LazyState(self))

@@ -32,10 +32,14 @@ impl OptimizerState {
     pub fn step<M: Parameters + ?Sized>(&mut self, model: &mut M) -> Result<()> {
         let lr = self.lr.get();
         expect_non_negative("learning rate", lr)?;
-        let pending = self.find_pending(model)?;
+        let (pending, elsewhere) = self.find_pending(model)?;
         let started = self.start_states(&pending)?;
         let steps = no_grad(|| self.update(&pending, &started, lr))?;
 
+        // An optimizer that is older than the sharding has the other ranks' state too, which is now stale.
+        for slot in elsewhere {
+            (self.slots[slot].layout.elsewhere, self.slots[slot].state) = (true, None);
+        }
         prefetch(self.slots.iter().flat_map(|slot| &slot.state).map(|state| state.step.0.as_tch()));
         for ((pending, started), step) in pending.iter().zip(started).zip(steps) {
             let state = &mut self.slots[pending.slot].state;
@@ -48,12 +52,13 @@ impl OptimizerState {
         Ok(())
     }
 
+    /// The parameters to step, and the slots of those that other ranks have.
     fn find_pending<'a, M: Parameters + ?Sized>(
         &self,
         model: &'a mut M,
-    ) -> Result<Vec<Pending<'a>>> {
+    ) -> Result<(Vec<Pending<'a>>, Vec<usize>)> {
         let (mut pairing, mut pending) = (Pairing::new(self), Vec::with_capacity(self.slots.len()));
-        let mut first_trainable = None;
+        let (mut first_trainable, mut elsewhere, mut others_step) = (None, Vec::new(), false);
         each_tensor_mut(model, |at, leaf| {
             let leaf = leaf.into_ref();
             let Some((slot, mut meta)) = pairing.slot(at, leaf)? else { return Ok(()) };
@@ -67,6 +72,11 @@ impl OptimizerState {
                 return Ok(());
             };
             first_trainable.get_or_insert(slot);
+            if meta.is_elsewhere() {
+                others_step |= meta.note().is_some_and(|note| note.summed() == Summed::Whole);
+                elsewhere.push(slot);
+                return Ok(());
+            }
             if meta.hollow && gradient.is_some() {
                 hollow::wake(leaf.tch)?;
                 meta = inspect(leaf.tch)?;
@@ -75,8 +85,8 @@ impl OptimizerState {
             Ok(())
         })?;
         pairing.finish()?;
-        if !pending.is_empty() {
-            return Ok(pending);
+        if !pending.is_empty() || others_step {
+            return Ok((pending, elsewhere));
         }
         let (message, path) = match first_trainable {
             Some(slot) => (

@@ -3,19 +3,19 @@
 use tch::Kind;
 
 use super::World;
-use super::checksum::checksums;
+use super::checksum::{Checksum, checksum};
 use super::layout::{Layout, ModelLeaf};
 use super::revisions::Revisions;
-use super::vote::{self, Vote};
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::transfer::{Copying, assign, host_values, same_bits};
+use crate::sys::group::Reduction;
+use crate::transfer::{Copying, allocate, assign, host_values, same_bits};
 
 /// Fails on every rank, naming the first difference, unless all have rank 0's leaves.
-pub(super) fn compare_layouts(layout: &Layout, world: &World) -> Result<()> {
-    let (_, theirs) = world.first_text(Some(&layout.description))?.unwrap_or_default();
+pub(super) fn compare_layouts(description: &str, world: &World) -> Result<()> {
+    let (_, theirs) = world.first_text(Some(description))?.unwrap_or_default();
     let end = ["no more tensors"];
-    let mut lines = layout.description.lines().chain(end).zip(theirs.lines().chain(end));
+    let mut lines = description.lines().chain(end).zip(theirs.lines().chain(end));
     world.fail_together(lines.find(|(ours, theirs)| ours != theirs).map_or(
         Ok(()),
         |(ours, theirs)| {
@@ -28,42 +28,75 @@ pub(super) fn compare_layouts(layout: &Layout, world: &World) -> Result<()> {
     ))
 }
 
-fn of_rank_0(entry: &ModelLeaf, world: &World) -> Result<tch::Tensor> {
-    let value = host_values([&*entry.tensor], Copying::Always)?.remove(0);
-    world.broadcast(&value, 0)?;
-    Ok(value)
+/// The values that `entry` has on the rank `root`, on the host. If that rank fails to read them, it notes
+/// the error in `outcome`, and all get other values.
+pub(super) fn of_rank(
+    root: usize,
+    entry: &ModelLeaf,
+    world: &World,
+    outcome: &mut Result<()>,
+) -> Result<tch::Tensor> {
+    let own = (world.rank() == root).then(|| host_values([&*entry.tensor], Copying::Always));
+    let own = own.and_then(|own| own.map_err(|error| *outcome = Err(error.at(&entry.path))).ok());
+    let room = || allocate(&entry.tensor.size(), entry.tensor.f_kind()?, crate::Cpu.into());
+    let value = own.and_then(|mut own| own.pop()).map_or_else(room, Ok)?;
+    world.broadcast(&value, root).map(|()| value)
 }
 
-/// Gives every rank the parameters and buffers of rank 0.
-pub(super) fn start_from_rank_0(layout: &Layout, world: &World) -> Result<()> {
-    let mut state = layout.those(ModelLeaf::is_state);
-    state.try_for_each(|(_, entry)| assign(&entry.tensor, &of_rank_0(entry, world)?))
+/// Gives every rank's model, of which `layout` is, the parameters and buffers that rank 0 has in `given`.
+/// What is to come from the same file or seed on all ranks does not travel.
+pub(super) fn start_from_rank_0(given: &Layout, layout: &Layout, world: &World) -> Result<()> {
+    let state = || given.those(ModelLeaf::is_state);
+    let fingerprint = |(_, entry): (_, &ModelLeaf)| entry.meta().ok()?.origin()?.fingerprint();
+    let own = state().map(fingerprint).map(|hash| hash.map_or(-1, |hash| (hash >> 1) as i64));
+    let least = tch::Tensor::f_from_slice(&Vec::from_iter(own.chain([0])))?;
+    let greatest = least.copy();
+    world.reduce(&[(&least, Reduction::Min), (&greatest, Reduction::Max)])?;
+    let ranges = Vec::<i64>::try_from(least)?.into_iter().zip(Vec::<i64>::try_from(greatest)?);
+    let mut outcome = Ok(());
+    for ((position, entry), _) in state().zip(ranges).filter(|(_, (a, b))| a != b || *a < 0) {
+        let (value, own) = (of_rank(0, entry, world, &mut outcome)?, &layout.entries[position]);
+        if !own.meta()?.is_elsewhere() {
+            outcome = outcome.and_then(|()| assign(&own.tensor, &value));
+        }
+    }
+    world.fail_together(outcome)
 }
 
-/// This rank's vote on what has been written since the ranks last agreed, and on the values now.
-pub(super) fn vote(layout: &Layout, revisions: &Revisions) -> Result<Vote> {
-    let state = || layout.those(ModelLeaf::is_state);
+/// A checksum of what has been written since the ranks last agreed, among the leaves with this `holder`.
+pub(super) fn vote(
+    layout: &Layout,
+    revisions: &Revisions,
+    holder: Option<usize>,
+) -> Result<Checksum> {
+    let state =
+        || layout.those(ModelLeaf::is_state).filter(|(_, entry)| layout.holder(entry) == holder);
     let writes = Vec::from_iter(state().map(|(position, _)| revisions.since_agreed(position)));
     let written = state().zip(&writes).filter(|&(_, &writes)| writes > 0);
-    Ok(vote::of((checksums(written.map(|((_, entry), _)| &*entry.tensor))?, writes)))
+    checksum(written.map(|((_, entry), _)| &*entry.tensor), &writes)
 }
 
-/// For when the votes differ. Unlike machines round a step differently, and then all take rank
-/// 0's values. Any larger difference is an error on every rank.
+/// For when the votes differ. Unlike machines round a step differently, and then all take the lowest
+/// rank's values. Any larger difference is an error on every rank.
 pub(super) fn reconcile(layout: &Layout, revisions: &Revisions, world: &World) -> Result<()> {
-    let state = || layout.those(ModelLeaf::is_state);
+    let is_repeated =
+        |entry| layout.holder(entry).is_none() || layout.settings.ranks < world.size();
+    let state = || layout.those(ModelLeaf::is_state).filter(|(_, entry)| is_repeated(entry));
     let mut written =
         Vec::from_iter(state().map(|(position, _)| revisions.since_agreed(position).min(1) as f64));
     world.add_up(&mut written)?;
     let mut outcome = Ok(());
     for ((_, entry), _) in state().zip(written).filter(|&(_, ranks)| ranks > 0.0) {
-        let theirs = of_rank_0(entry, world)?;
-        outcome = outcome.and_then(|()| adopt(entry, &theirs, world.rank()));
+        let root = layout.holder(entry).unwrap_or(0);
+        let theirs = of_rank(root, entry, world, &mut outcome)?;
+        if !entry.meta()?.is_elsewhere() {
+            outcome = outcome.and_then(|()| adopt(entry, &theirs, [root, world.rank()]));
+        }
     }
     world.fail_together(outcome)
 }
 
-fn adopt(entry: &ModelLeaf, theirs: &tch::Tensor, rank: usize) -> Result<()> {
+fn adopt(entry: &ModelLeaf, theirs: &tch::Tensor, [root, rank]: [usize; 2]) -> Result<()> {
     let ours = host_values([&*entry.tensor], Copying::IfNeeded)?.remove(0);
     if same_bits(&ours, theirs)? {
         return Ok(());
@@ -81,7 +114,7 @@ fn adopt(entry: &ModelLeaf, theirs: &tch::Tensor, rank: usize) -> Result<()> {
         }
     }
     let message = format!(
-        "ranks 0 and {rank} have different values for it: make each load, write and optimizer step \
+        "ranks {root} and {rank} have different values for it: make each load, write and optimizer step \
          the same on every rank"
     );
     Err(Error::new(ErrorKind::Replica, message).at(&entry.path))

@@ -1,17 +1,21 @@
 //! One replica's forward and backward pass.
 
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
 use super::Loss;
-use super::buckets::Buckets;
+use super::delivery::Delivery;
 use super::layout::Layout;
 use super::replicas::ShardSize;
+use super::summation::Summation;
 use super::worker::ReplicaTensors;
-use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::optim::expect_room;
-use crate::sys::autograd::{clear_gradient, recording, set_gradient};
+use crate::sys::autograd::{clear_gradient, recording};
 use crate::sys::inspect::inspect;
 use crate::sys::note::Note;
-use crate::sys::number;
+use crate::sys::{node, number};
 
 /// Totals over replicas, ranks and accumulated batches.
 #[derive(Clone, Copy, Default)]
@@ -48,50 +52,40 @@ impl Totals {
     }
 }
 
+/// The unit for a sum over this many `items` that ranks exchange. A power of two scales without rounding, so
+/// a step's result does not depend on which the ranks have guessed.
+pub(super) fn unit_between_ranks(items: f64) -> f64 {
+    items.log2().ceil().exp2()
+}
+
 /// What a replica made of its shard.
 pub(super) struct Outcome {
+    /// But for the loss, which is still on its device.
     pub totals: Totals,
-    /// Whether the loss reached each trainable parameter.
+    /// That, and what it counts for.
+    pub loss: Option<(tch::Tensor, f64)>,
+    /// Whether it reached each trainable parameter.
     pub used: Vec<bool>,
-    /// Its buckets hold the gradient of the sum over items, divided by this. `None` if it left them alone.
-    pub unit: Option<f64>,
 }
 
 impl ReplicaTensors {
-    /// Runs `forward`, and adds the gradient of its loss to the buckets. The first replica's hold
-    /// that of the step's `earlier` batches.
+    /// Runs `forward`, and gives `summation` the gradient of its loss. The step has had `earlier` batches.
     pub fn backward(
         &mut self,
         layout: &Layout,
         earlier: Totals,
         part: ShardSize,
-        ranks: usize,
+        summation: &Arc<Summation>,
         forward: impl FnOnce() -> Result<Loss>,
     ) -> Result<Outcome> {
-        let outcome = recording(true, || self.differentiate(layout, earlier, part, ranks, forward));
-        // Only the buckets keep the gradients. A panic skips this, so the next pass begins with it too.
-        self.clear_gradients(layout).and(outcome)
-    }
-
-    fn clear_gradients(&self, layout: &Layout) -> Result<()> {
-        layout.trainable().try_for_each(|(position, _)| clear_gradient(&self.leaves[position]))
-    }
-
-    fn differentiate(
-        &mut self,
-        layout: &Layout,
-        earlier: Totals,
-        part: ShardSize,
-        ranks: usize,
-        forward: impl FnOnce() -> Result<Loss>,
-    ) -> Result<Outcome> {
-        self.clear_gradients(layout)?;
-        let Loss { tensor, items, scale } = forward()?;
-        for (position, entry) in layout.trainable() {
+        let leaves = Vec::from_iter(layout.trainable().map(|(position, _)| &self.leaves[position]));
+        leaves.iter().try_for_each(|leaf| clear_gradient(leaf))?;
+        let Loss { tensor, items, scale } = recording(true, forward)?;
+        for ((_, entry), leaf) in layout.trainable().zip(&leaves) {
             scale
                 .map_or(Ok(()), |_| expect_room(&entry.tensor))
                 .map_err(|error| error.at(&entry.path))?;
-            if inspect(&self.leaves[position])?.has_gradient {
+            if inspect(leaf)?.has_gradient {
                 let message = "the closure has given it a gradient, which would count once for each replica: \
                                return the loss, and do not call `backward`";
                 return Err(Error::new(ErrorKind::Invalid, message).at(&entry.path));
@@ -103,42 +97,40 @@ impl ReplicaTensors {
             None => Totals { sums: 1.0, ..Totals::default() },
         };
         let totals = Totals { scaled: scale.map_or(0.0, |_| 1.0), ..totals };
-        // A mean over nothing is NaN, and counts for nothing.
-        if items == Some(0) {
-            return Ok(Outcome { totals, used: Vec::new(), unit: None });
-        }
 
-        // A sum over items could overflow half-precision gradients, so it is divided by a guess at the
-        // step's items so far. When the guess is right, as it usually is, nothing is scaled afterwards.
-        let guess = weight * part.of as f64 / part.rows as f64 * ranks as f64;
-        let unit = items.map_or(1.0, |_| earlier.items + guess) / scale.unwrap_or(1.0);
-        let buckets = match &mut self.buckets {
-            Some(buckets) => buckets,
-            none => none.insert(Buckets::new(layout, self.device.to_any(), ranks)?),
+        // The sum over items is divided by a guess at the step's items so far. When that is right, as it
+        // usually is, nothing is scaled afterwards.
+        let guess = weight * part.of as f64 / part.rows as f64;
+        let guess = match &summation.setting.call {
+            Some(call) => unit_between_ranks(earlier.items + guess * call.world().size() as f64),
+            None => earlier.items + guess,
         };
-        match part.replica {
-            0 if earlier.items + earlier.sums > 0.0 => buckets.scale(earlier.divisor() / unit)?,
-            0 => {}
-            _ => buckets.zero()?,
+        let unit = items.map_or(1.0, |_| guess) / scale.unwrap_or(1.0);
+        let delivery = Delivery::new(summation, self.gathering.clone(), part, unit);
+        // A mean over nothing is NaN, and counts for nothing.
+        let counts = items != Some(0);
+        if counts && tensor.requires_grad() {
+            // A bucket would wait to the end for a parameter that is not used, and hold up all after it.
+            if self.had_unused {
+                let reached = node::leaves(&tensor)?;
+                let ids = |all: &mut dyn Iterator<Item = &tch::Tensor>| {
+                    all.map(|leaf| Ok(inspect(leaf)?.id)).collect::<Result<Vec<_>>>()
+                };
+                let (reached, own) = (ids(&mut reached.iter())?, ids(&mut leaves.iter().copied())?);
+                let reached = FxHashSet::from_iter(reached);
+                delivery.give_up_on(|number| !reached.contains(&own[number]))?;
+            }
+            let scaled = recording(true, || number::mul(&tensor, (weight / unit).into()))?;
+            delivery.during(&leaves, || Ok(scaled.f_backward()?))?;
         }
-        let mut versions = Vec::with_capacity(buckets.gradients.len());
-        for ((position, _), gradient) in layout.trainable().zip(&buckets.gradients) {
-            set_gradient(&self.leaves[position], Some(gradient))?;
-            versions.push(inspect(gradient)?.version);
-        }
-        if tensor.requires_grad() {
-            number::mul(&tensor, (weight / unit).into())?.f_backward()?;
-        }
-        let mut used = Vec::with_capacity(versions.len());
-        for (((position, entry), gradient), before) in
-            layout.trainable().zip(&buckets.gradients).zip(versions)
-        {
-            let note = inspect(&self.leaves[position])?.note();
+        recording(false, || delivery.give_up_on(|_| true))?;
+        for ((_, entry), leaf) in layout.trainable().zip(&leaves) {
+            let note = inspect(leaf)?.note();
             note.map_or(Ok(()), Note::expect_no_lost_gradient)
                 .map_err(|error| error.at(&entry.path))?;
-            used.push(inspect(gradient)?.version != before);
         }
-        let totals = Totals { loss: tensor.f_double_value(&[])? * weight, ..totals };
-        Ok(Outcome { totals, used, unit: Some(unit) })
+        let used = delivery.used();
+        self.had_unused = used.contains(&false);
+        Ok(Outcome { totals, loss: counts.then(|| (tensor.data(), weight)), used })
     }
 }

@@ -1,110 +1,136 @@
-//! One replica's gradients, in a few flat tensors to be summed.
+//! Several tensors side by side in one vector, so that they travel together.
 //!
-//! The backward pass adds straight into them. Where each element lies depends on the model alone,
-//! and so is the same for every replica.
+//! Where each element lies depends on the model alone, and so is the same for every replica and rank.
 
-use tch::Kind;
+use std::hash::Hash;
 
-use super::layout::Layout;
+use rustc_hash::FxHashMap;
+use tch::{Kind, Tensor};
+
 use crate::device::AnyDevice;
 use crate::error::Result;
-use crate::sys::inspect::inspect;
-use crate::sys::storages::storages;
-use crate::sys::threads;
+use crate::sys::inspect::{Dims, inspect};
+use crate::sys::stream::queue_copies;
 use crate::transfer::allocate;
 
-/// Bounds the extra memory that a sum between devices takes, and lets Gloo work on several at once.
-const BUCKET_BYTES: usize = 32 << 20;
-
-/// Each gradient starts at a multiple of this many elements, as vectorised kernels like.
+/// Each tensor starts at a multiple of this many elements, as vectorised kernels like.
 const ALIGNMENT: usize = 16;
 
-pub(super) struct Buckets {
-    pub flat: Vec<tch::Tensor>,
-    /// Each trainable parameter's part of a bucket, with a version counter of its own.
-    pub gradients: Vec<tch::Tensor>,
+pub(super) struct Bucket {
+    pub kind: Kind,
+    /// The length of its vector.
+    pub len: usize,
+    pub members: Vec<Member>,
+    /// How many elements those have.
+    filled: usize,
 }
 
-impl Buckets {
-    /// Buckets with any contents. A gradient has its parameter's strides, which an optimizer's
-    /// kernel needs. With several `ranks`, whose strides may differ, it is row-major.
-    pub fn new(layout: &Layout, device: AnyDevice, ranks: usize) -> Result<Self> {
-        let mut plans: Vec<((Option<AnyDevice>, Kind), usize)> = Vec::new();
-        let mut places = Vec::new();
-        for (_, entry) in layout.trainable() {
-            let (key, elements) = ((entry.pinned(), entry.tensor.f_kind()?), entry.tensor.numel());
-            let fits =
-                |length: usize| (length + elements) * key.1.elt_size_in_bytes() <= BUCKET_BYTES;
-            let open = plans.iter().rposition(|&(other, _)| other == key);
-            let bucket = open.filter(|&bucket| fits(plans[bucket].1)).unwrap_or_else(|| {
-                plans.push((key, 0));
-                plans.len() - 1
-            });
-            places.push((&*entry.tensor, bucket, plans[bucket].1));
-            plans[bucket].1 += elements.next_multiple_of(ALIGNMENT);
+pub(super) struct Member {
+    /// What the caller knows it by.
+    pub number: usize,
+    offset: usize,
+    sizes: Dims,
+    /// `None` for row-major order.
+    strides: Option<Dims>,
+}
+
+/// Buckets of up to `most` bytes for `tensors`, in the order of their first members. Those in a bucket have
+/// one key. A tensor of over half that size has its own, and a dense one `keeps_strides` if that is set.
+pub(super) fn fill<'a, K: Copy + Eq + Hash>(
+    tensors: impl IntoIterator<Item = (usize, &'a Tensor, K)>,
+    most: usize,
+    keeps_strides: bool,
+) -> Result<Vec<(K, Bucket)>> {
+    let (mut buckets, mut open) = (Vec::<(K, Bucket)>::new(), FxHashMap::<_, usize>::default());
+    for (number, tensor, key) in tensors {
+        let meta = inspect(tensor)?;
+        let (kind, elements) = (meta.kind()?, meta.elements as usize);
+        let room = most / kind.elt_size_in_bytes();
+        let is_small = elements <= room / 2;
+        let fits = |&index: &usize| is_small && buckets[index].1.len + elements <= room;
+        let index = open.get(&(key, kind)).copied().filter(fits).unwrap_or(buckets.len());
+        if index == buckets.len() {
+            buckets.push((key, Bucket { kind, len: 0, members: Vec::new(), filled: 0 }));
+            is_small.then(|| open.insert((key, kind), index));
         }
-        plans.iter_mut().take(1).for_each(|first| first.1 += 1);
-        let bucket = |&((pinned, kind), length): &((Option<_>, _), usize)| {
-            allocate(&[length as i64], kind, pinned.unwrap_or(device))
-        };
-        let flat: Vec<tch::Tensor> = plans.iter().map(bucket).collect::<Result<_>>()?;
-        let gradient = |(parameter, bucket, offset): (&tch::Tensor, usize, usize)| {
-            let meta = inspect(parameter)?;
-            let part = inspect(&flat[bucket])?.alias(meta.kind()?, offset, parameter.numel())?;
-            let shaped = match meta.dense && ranks == 1 {
-                true => part.f_as_strided(meta.sizes(), meta.strides(), offset as i64)?,
-                false => part.f_view(meta.sizes())?,
+        let bucket = &mut buckets[index].1;
+        let offset = bucket.len.next_multiple_of(ALIGNMENT);
+        let strides =
+            (keeps_strides && meta.dense && !meta.contiguous).then(|| meta.strides().into());
+        bucket.members.push(Member { number, offset, sizes: meta.sizes().into(), strides });
+        (bucket.len, bucket.filled) = (offset + elements, bucket.filled + elements);
+    }
+    Ok(buckets)
+}
+
+impl Bucket {
+    pub fn bytes(&self) -> usize {
+        self.len * self.kind.elt_size_in_bytes()
+    }
+
+    /// Adds `room` elements at the end, which [`pack`](Self::pack) leaves as they come.
+    pub fn extend(&mut self, room: usize) {
+        (self.len, self.filled) = (self.len + room, self.filled + room);
+    }
+
+    /// A vector with any contents.
+    pub fn allocate(&self, device: AnyDevice) -> Result<Tensor> {
+        allocate(&[self.len as i64], self.kind, device)
+    }
+
+    pub fn zeros(&self, device: AnyDevice) -> Result<Tensor> {
+        let mut vector = self.allocate(device)?;
+        // `memset` is about twice as fast as libtorch's fill.
+        if device.is_cpu() {
+            inspect(&vector)?.bytes()?.zero()?
+        } else {
+            drop(vector.f_zero_()?)
+        }
+        Ok(vector)
+    }
+
+    /// Each member's part of `vector`, with a version counter of its own.
+    pub fn parts(&self, vector: &Tensor) -> Result<Vec<Tensor>> {
+        let all = inspect(vector)?;
+        let part = |Member { offset, sizes, strides, .. }: &Member| {
+            let (start, elements) = (all.offset as usize + offset, sizes.iter().product::<i64>());
+            let part = all.alias(all.kind()?, start, elements as usize)?;
+            let shaped = match strides {
+                Some(strides) => part.f_as_strided(&**sizes, &**strides, start as i64)?,
+                None => part.f_view(&**sizes)?,
             };
             Ok(shaped.f_data()?)
         };
-        Ok(Self { gradients: places.into_iter().map(gradient).collect::<Result<_>>()?, flat })
+        self.members.iter().map(part).collect()
     }
 
-    /// Whether the program has kept one of the gradients, or a view of one.
-    pub fn is_borrowed(&self) -> Result<bool> {
-        let mut users = 0;
-        for bucket in &self.flat {
-            users += storages(bucket)?.map(|storage| storage.users).sum::<usize>();
-        }
-        for gradient in &self.gradients {
-            users += inspect(gradient)?.handles as usize - 1;
-        }
-        Ok(users > self.flat.len() + self.gradients.len())
-    }
-
-    /// A spare element that is summed along with the gradients.
-    pub fn flag(&self) -> Result<Option<tch::Tensor>> {
-        Ok(self.flat.first().map(|first| first.f_get(-1)).transpose()?)
-    }
-
-    pub fn scale(&mut self, factor: f64) -> Result<()> {
-        if factor == 1.0 {
-            return Ok(());
-        }
-        let factor = tch::Tensor::from(factor);
-        Ok(self.flat.iter_mut().try_for_each(|bucket| bucket.f_mul_(&factor).map(drop))?)
-    }
-
-    pub fn add(&mut self, other: &Self) -> Result<()> {
-        for (total, part) in self.flat.iter_mut().zip(&other.flat) {
-            drop(total.f_add_(&part.f_to_device(total.device())?)?);
-        }
-        Ok(())
-    }
-
-    pub fn zero(&mut self) -> Result<()> {
-        const PIECE: usize = 4 << 20;
-        for bucket in &mut self.flat {
-            if bucket.device() != tch::Device::Cpu {
-                drop(bucket.f_zero_()?);
-                continue;
+    /// A new vector with the members' `values`, which are on `device`. One that is absent is zero.
+    pub fn pack(&self, values: Vec<Option<Tensor>>, device: AnyDevice) -> Result<Tensor> {
+        let is_full = self.filled == self.len && values.iter().all(Option::is_some);
+        let vector = if is_full { self.allocate(device) } else { self.zeros(device) }?;
+        let mut pairs = Vec::with_capacity(values.len());
+        for (mut part, value) in self.parts(&vector)?.into_iter().zip(values) {
+            match value {
+                Some(sparse) if sparse.is_sparse() => drop(part.f_zero_()?.f_add_(&sparse)?),
+                Some(dense) => pairs.push((part, dense)),
+                None => {}
             }
-            // `memset` is about twice as fast as libtorch's fill.
-            let all = inspect(bucket)?.bytes()?;
-            let pieces =
-                (0..all.len()).step_by(PIECE).map(|at| all.slice(at..all.len().min(at + PIECE)));
-            threads::for_each(pieces.collect(), |piece, (): &mut ()| piece.zero())?;
         }
-        Ok(())
+        queue_copies(&pairs).map(|()| vector)
+    }
+
+    /// The elements of the only one of `values`, if they lie as the vector's would.
+    pub fn borrow(&self, values: &[&Tensor]) -> Result<Option<Tensor>> {
+        let ([value], [Member { strides: None, .. }]) = (values, &self.members[..]) else {
+            return Ok(None);
+        };
+        let meta = inspect(value)?;
+        meta.contiguous.then(|| meta.flat()).transpose()
+    }
+
+    /// A vector with `values`, which must only be read.
+    pub fn vector_of(&self, values: &[&Tensor]) -> Result<Tensor> {
+        let handles = || values.iter().map(|value| Some(value.shallow_clone())).collect();
+        self.borrow(values)?.map_or_else(|| self.pack(handles(), inspect(values[0])?.device()?), Ok)
     }
 }

@@ -1,31 +1,27 @@
-//! The model's gradient: the first replica's buckets, once the others' have been added to them.
+//! The model's gradient: its parameters' parts of the buckets' totals.
 //!
 //! Whether a step is still accumulating is noted on the parameters themselves. So `clear_gradients`,
 //! `freeze` and an optimizer's step end it, through whichever handle they are called.
 
 use super::backward::Totals;
-use super::buckets::Buckets;
-use super::collective::Reduction;
 use super::replicas::Replicas;
+use super::sums::Sum;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::autograd::set_gradient;
 use crate::sys::inspect::inspect;
 use crate::sys::note::{Note, Summed};
-use crate::sys::number;
 
 /// The batches of a step so far.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Accumulated {
     pub totals: Totals,
     /// Whether any has reached each trainable parameter.
     pub used: Vec<bool>,
+    /// Each bucket's total, if this process has one.
+    pub sums: Vec<Option<Sum>>,
 }
 
 impl Replicas {
-    fn buckets(&mut self) -> &mut Buckets {
-        self.workers[0].buckets.as_mut().expect("the step has begun")
-    }
-
     /// Takes our gradient off the model. Returns, for each trainable parameter, whether it was
     /// still accumulating.
     pub fn take_gradient(&self) -> Result<Vec<bool>> {
@@ -44,9 +40,8 @@ impl Replicas {
         self.layout.trainable().map(|(_, entry)| take(&entry.tensor)).collect()
     }
 
-    /// Readies the first replica's buckets for a batch. They keep what is left of `earlier`, which is
-    /// returned.
-    pub fn begin(&mut self, earlier: Option<Accumulated>) -> Result<Accumulated> {
+    /// What is left of `earlier` for the next batch to add to.
+    pub fn begin(&self, earlier: Option<Accumulated>) -> Result<Accumulated> {
         let kept = self.take_gradient()?;
         for (_, entry) in self.layout.trainable() {
             if inspect(&entry.tensor)?.has_gradient {
@@ -55,66 +50,37 @@ impl Replicas {
                 return Err(Error::new(ErrorKind::Invalid, message).at(&entry.path));
             }
         }
-        if let Some(earlier) = earlier.filter(|_| kept.contains(&true)) {
-            for ((gradient, was), is) in
-                self.buckets().gradients.iter_mut().zip(earlier.used).zip(&kept)
-            {
-                if was && !is {
-                    drop(gradient.f_zero_()?);
+        let Some(earlier) = earlier.filter(|_| kept.contains(&true)) else {
+            return Ok(Accumulated { used: vec![false; kept.len()], ..Accumulated::default() });
+        };
+        for ((_, bucket), sum) in self.buckets.all.iter().zip(&earlier.sums) {
+            let is_cleared = |number: usize| earlier.used[number] && !kept[number];
+            let any = bucket.members.iter().any(|member| is_cleared(member.number));
+            let Some(sum) = sum.as_ref().filter(|_| any) else { continue };
+            for (member, mut part) in bucket.members.iter().zip(bucket.parts(&sum.vector)?) {
+                is_cleared(member.number).then(|| part.f_zero_()).transpose()?;
+            }
+        }
+        Ok(Accumulated { used: kept, ..earlier })
+    }
+
+    /// Gives the model's parameters their gradients, as far as they are `summed`.
+    pub fn give_gradient(&mut self, step: &mut Accumulated, summed: Summed) -> Result<()> {
+        let trainable = Vec::from_iter(self.layout.trainable());
+        for ((_, bucket), sum) in self.buckets.all.iter().zip(&mut step.sums) {
+            let Some(whole) = sum.take_if(|_| summed != Summed::Withheld) else { continue };
+            let whole = sum.insert(whole.in_unit(step.totals.divisor())?.in_kind(bucket.kind)?);
+            for (member, part) in bucket.members.iter().zip(bucket.parts(&whole.vector)?) {
+                let (position, entry) = trainable[member.number];
+                if step.used[member.number] {
+                    set_gradient(&entry.tensor, Some(&part))?;
+                    (summed == Summed::Whole).then(|| self.revisions.await_step(position));
                 }
             }
-            return Ok(Accumulated { used: kept, ..earlier });
         }
-        // A gradient that the program has kept from the last step stays as it is.
-        let first = &mut self.workers[0].buckets;
-        if first.as_ref().map_or(Ok(true), Buckets::is_borrowed)? {
-            *first = Some(Buckets::new(&self.layout, self.threads.devices[0], self.world.size())?);
-        }
-        self.buckets().zero()?;
-        Ok(Accumulated { totals: Totals::default(), used: vec![false; kept.len()] })
-    }
-
-    /// Adds the replicas' buckets to the first's, each times its factor. Those without are left out.
-    pub fn sum_replicas(&mut self, factors: &[Option<f64>]) -> Result<()> {
-        if factors.iter().flatten().any(|&factor| factor != 1.0) {
-            self.threads.run(self.workers.iter_mut().collect(), |replica, worker| {
-                let scaled = worker.buckets.as_mut().zip(factors[replica]);
-                scaled.map_or(Ok(()), |(buckets, factor)| buckets.scale(factor))
-            })?;
-        }
-        let all = self.workers.iter_mut().zip(factors).filter(|(_, factor)| factor.is_some());
-        let mut all = all.filter_map(|(worker, _)| worker.buckets.as_mut());
-        let total = all.next().expect("the first replica has a factor");
-        all.try_for_each(|other| total.add(other))
-    }
-
-    /// Adds the other ranks' buckets. A rank whose own sum has just `failed`, as for lack of memory,
-    /// still takes part, or the others would wait for it.
-    pub fn sum_ranks(&mut self, failed: Result<()>) -> Result<()> {
-        let buckets = self.workers[0].buckets.as_ref().expect("the step has begun");
-        let Some(failures) = buckets.flag()?.filter(|_| self.world.size() > 1) else {
-            return failed;
-        };
-        drop(number::fill(&failures, i64::from(failed.is_err()).into())?);
-        self.world
-            .reduce(&Vec::from_iter(buckets.flat.iter().map(|bucket| (bucket, Reduction::Sum))))?;
-        if failures.f_is_nonzero()? { self.world.fail_together(failed) } else { Ok(()) }
-    }
-
-    /// Gives the model's `used` parameters their part of the buckets.
-    pub fn give_gradient(&mut self, used: &[bool], summed: Summed) -> Result<()> {
-        let gradients = self.workers[0].buckets.iter().flat_map(|buckets| &buckets.gradients);
-        for (((position, entry), gradient), &used) in
-            self.layout.trainable().zip(gradients).zip(used)
-        {
-            if used {
-                Note::of(&entry.tensor)?.set_summed(summed);
-                set_gradient(&entry.tensor, Some(gradient).filter(|_| summed != Summed::Withheld))?;
-            }
-            if used && summed == Summed::Whole {
-                self.revisions.await_step(position);
-            }
-        }
-        Ok(())
+        let mut used = trainable.iter().zip(&step.used).filter(|(_, used)| **used);
+        used.try_for_each(|((_, entry), _)| {
+            Note::of(&entry.tensor).map(|note| note.set_summed(summed))
+        })
     }
 }

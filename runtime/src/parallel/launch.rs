@@ -2,8 +2,9 @@
 
 use std::{fmt::Display, str::FromStr, time::Duration};
 
-use super::collective::Collective;
+use super::link::Link;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::group::Store;
 
 /// This process's place in its job.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +33,7 @@ fn required<T: FromStr<Err: Display>>(name: &str) -> Result<T> {
     })
 }
 
-pub(super) fn join(timeout: Duration) -> Result<(LaunchSettings, Option<Box<dyn Collective>>)> {
+pub(super) fn join(timeout: Duration) -> Result<(LaunchSettings, Option<Link>)> {
     let place = place()?;
     Ok((place, (place.size > 1).then(|| connect(place, timeout)).transpose()?))
 }
@@ -52,27 +53,23 @@ pub(super) fn place() -> Result<LaunchSettings> {
     Ok(LaunchSettings { rank, size, local_rank: variable("LOCAL_RANK")?.unwrap_or(0) })
 }
 
-#[cfg(not(feature = "distributed"))]
-fn connect(place: LaunchSettings, _: Duration) -> Result<Box<dyn Collective>> {
-    let message = format!(
-        "this process is one of {}, and would train alone: build it with typetorch's feature `distributed`",
-        place.size
-    );
-    Err(Error::new(ErrorKind::Invalid, message))
+/// How many ranks this machine has, if the launcher says.
+pub(super) fn ranks_on_machine() -> Result<Option<u16>> {
+    variable("LOCAL_WORLD_SIZE")
 }
 
-#[cfg(feature = "distributed")]
-fn connect(
-    LaunchSettings { rank, size, .. }: LaunchSettings,
-    timeout: Duration,
-) -> Result<Box<dyn Collective>> {
-    use crate::sys::group::{Group, Store};
-
+fn connect(LaunchSettings { rank, size, .. }: LaunchSettings, timeout: Duration) -> Result<Link> {
+    if !cfg!(feature = "distributed") {
+        let message = format!(
+            "this process is one of {size}, and would train alone: build it with typetorch's feature `distributed`"
+        );
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
     let (host, port): (String, u16) = (required("MASTER_ADDR")?, required("MASTER_PORT")?);
     let agent_store = variable::<String>("TORCHELASTIC_USE_AGENT_STORE")?
         .is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
     // A job on one machine has no reason to listen to the network.
-    let one_machine = variable("LOCAL_WORLD_SIZE")? == Some(size);
+    let one_machine = ranks_on_machine()? == Some(size);
     let loopback = if cfg!(target_os = "linux") { "lo" } else { "lo0" };
     let interfaces = variable::<String>("GLOO_SOCKET_IFNAME")?
         .or(one_machine.then(|| loopback.into()))
@@ -80,12 +77,11 @@ fn connect(
     let interface = interfaces.split(',').next().unwrap_or_default().trim();
     let join = || {
         let store = Store::connect(&host, port, rank == 0 && !agent_store, timeout)?;
-        let prefix = super::rendezvous::fresh_prefix(&store, rank, size, timeout)?;
-        Group::join(&store, &prefix, interface, (rank, size), timeout)
+        Link::connect(store, interface, (rank.into(), size.into()), timeout)
     };
-    Ok(Box::new(join().map_err(|error| {
+    join().map_err(|error| {
         let message =
             format!("rank {rank} of {size} could not join the others at {host}:{port}: {error}");
         Error::new(ErrorKind::Replica, message)
-    })?))
+    })
 }

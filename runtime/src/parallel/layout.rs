@@ -5,12 +5,14 @@ use std::{ops::Deref, sync::Arc};
 
 use rustc_hash::FxBuildHasher;
 
+use super::division::{self, OUTSIDE, Owners};
+use super::options::Settings;
 use crate::device::{AnyDevice, Placement};
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::inspect::{Id, TensorMeta, inspect};
+use crate::sys::inspect::{Id, inspect};
 use crate::sys::read_only::Storages;
-use crate::tree::{Moves, TensorEntry, Tree, each_tensor, table};
+use crate::tree::{Moves, Node, Path, TensorEntry, Tree, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
@@ -32,6 +34,11 @@ pub(super) struct ModelLeaf {
     pub writable: bool,
     /// The position of the leaf that it follows, or its own.
     pub leader: usize,
+    /// The position of its stage, among those that are in no other.
+    pub stage: Option<usize>,
+    /// If it is sharded, who has it, and the unit that it is gathered with.
+    pub owner: Option<usize>,
+    pub unit: usize,
 }
 
 impl Deref for ModelLeaf {
@@ -60,11 +67,22 @@ impl ModelLeaf {
 }
 
 /// Changes if a leaf is replaced, laid out anew, frozen or unfrozen.
-type Identity = (Id, Id, bool, u64);
+type Identity = (Id, Id, bool, u64, Option<usize>);
 
-fn identity(meta: &TensorMeta<'_>) -> Identity {
-    let form = FxBuildHasher.hash_one((meta.offset, meta.sizes(), meta.strides()));
-    (meta.id, meta.storage, meta.trainable, form)
+/// Calls `visit` for each defined tensor of `model`. Returns the number of stages that are in no other.
+fn each_identity(model: &dyn Tree<Moves>, mut visit: impl FnMut(Identity)) -> Result<usize> {
+    let mut stages = 0;
+    model.walk(&Path::ROOT, &mut |at, node| {
+        stages += usize::from(matches!(node, Node::Stage(_)) && !at.in_stage);
+        let Node::Tensor(leaf) = node else { return Ok(()) };
+        let meta = inspect(leaf.tch).map_err(|error| error.at(at))?;
+        if meta.defined() {
+            let form = FxBuildHasher.hash_one((meta.offset, meta.sizes(), meta.strides()));
+            visit((meta.id, meta.storage, meta.trainable, form, at.in_stage.then(|| stages - 1)));
+        }
+        Ok(())
+    })?;
+    Ok(stages)
 }
 
 /// A model's defined leaves, in walking order.
@@ -73,13 +91,17 @@ pub(super) struct Layout {
     identities: Vec<Identity>,
     /// The storages of the parameters that no forward pass may write.
     pub constant: Storages,
-    /// A line for each leaf that all ranks must have alike.
-    pub description: String,
+    /// Lines that all ranks must have alike: the settings, each leaf, and what each stage gathers.
+    pub description: Arc<str>,
+    pub hash: u64,
+    pub settings: Settings,
+    /// The units of each stage.
+    pub stages: Vec<Vec<usize>>,
 }
 
 impl Layout {
-    pub fn of(model: &dyn Tree<Moves>) -> Result<Self> {
-        let (rows, mut description) = (table(model)?, String::new());
+    pub fn of(model: &dyn Tree<Moves>, settings: Settings, owners: &Owners) -> Result<Self> {
+        let (rows, mut description) = (table(model)?, format!("{settings:?}\n"));
         let mut classes = Vec::with_capacity(rows.len());
         for row in &rows {
             let (meta, path, leader) = (row.meta()?, &row.path, row.view_of.or(row.tie));
@@ -99,19 +121,24 @@ impl Layout {
             } else if class != Class::Transient {
                 let (kind, class) =
                     (dtype::name(meta.kind()?), format!("{class:?}").to_lowercase());
-                description += &format!("{path:?}, {class} {kind} {:?}\n", meta.sizes());
+                description += &format!("{path:?}, {class} {kind} {:?}", meta.sizes());
+                description.extend(owners.get(&meta.id).map(|owner| format!(", held by {owner}")));
+                description += "\n";
             }
             classes.push((class, leader.unwrap_or(classes.len())));
         }
-        let identities =
-            rows.iter().map(|row| Ok(identity(&row.meta()?))).collect::<Result<Vec<_>>>()?;
-        let leaf = |(row, (class, leader))| ModelLeaf {
+        let mut identities = Vec::with_capacity(rows.len());
+        let stages = each_identity(model, |identity| identities.push(identity))?;
+        let leaf = |((row, (class, leader)), &(id, .., stage)): (_, &Identity)| ModelLeaf {
             row,
             class,
             leader,
             writable: matches!(class, Class::Buffer | Class::Transient),
+            stage,
+            owner: owners.get(&id).copied().filter(|_| class != Class::Follower),
+            unit: OUTSIDE,
         };
-        let mut entries: Vec<_> = rows.into_iter().zip(classes).map(leaf).collect();
+        let mut entries = Vec::from_iter(rows.into_iter().zip(classes).zip(&identities).map(leaf));
         for position in 0..entries.len() {
             let (leader, in_cell) = (
                 entries[position].leader,
@@ -124,18 +151,31 @@ impl Layout {
             .zip(&identities)
             .filter(|(entry, _)| entry.is_state() && !entry.writable);
         let constant = Arc::new(constant.map(|(_, identity)| identity.1).collect());
-        Ok(Self { identities, entries, constant, description })
+        let stages = division::form_units(&mut entries, stages, settings);
+        for (stage, units) in stages.iter().enumerate().filter(|(_, units)| !units.is_empty()) {
+            description += &format!("stage {stage}, which gathers {units:?}\n");
+        }
+        let (hash, description) = (super::vote::hash(&description), description.into());
+        Ok(Self { identities, entries, constant, description, hash, settings, stages })
+    }
+
+    /// The layout of `model`, whose tensors keep the owners that they have here.
+    pub fn next(&self, model: &dyn Tree<Moves>) -> Result<Self> {
+        let entries = self.entries.iter().zip(&self.identities);
+        let owners = entries.filter_map(|(entry, identity)| Some((identity.0, entry.owner?)));
+        Self::of(model, self.settings, &owners.collect())
     }
 
     /// Whether `model` still has the leaves that it had.
     pub fn fits(&self, model: &dyn Tree<Moves>) -> Result<bool> {
         let (mut known, mut same) = (self.identities.iter(), true);
-        each_tensor(model, |_, leaf| {
-            let meta = inspect(leaf.tch)?;
-            same &= !meta.defined() || known.next() == Some(&identity(&meta));
-            Ok(())
-        })?;
-        Ok(same && known.next().is_none())
+        let stages = each_identity(model, |identity| same &= known.next() == Some(&identity))?;
+        Ok(same && known.next().is_none() && stages == self.stages.len())
+    }
+
+    /// The lowest rank that has `entry`, unless all have it.
+    pub fn holder(&self, entry: &ModelLeaf) -> Option<usize> {
+        entry.owner.filter(|_| self.settings.ranks > 1)
     }
 
     /// The leaves that `keep` accepts, with their positions.

@@ -6,10 +6,10 @@
 use tch::{Kind, Tensor};
 
 use super::World;
-use super::collective::Reduction;
 use super::layout::{Layout, ModelLeaf};
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::group::Reduction;
 use crate::sys::inspect::inspect;
 use crate::sys::number;
 use crate::transfer::{Copying, assign, host_values, same_bits};

@@ -9,33 +9,54 @@ mod scatter;
 mod shards;
 
 // Processes, and what they exchange.
-mod collective;
+mod channel;
+mod control;
 mod launch;
+mod link;
 mod random;
-#[cfg(feature = "distributed")]
 mod rendezvous;
+mod saving;
+mod transit;
 mod vote;
+mod watch;
 mod world;
 
-// The data-parallel runner.
-mod agreement;
-mod backward;
-mod buckets;
-mod checksum;
-mod gradient;
+// The data-parallel runner and its replicas.
 mod layout;
-mod loss;
-mod merge;
+mod options;
+mod refresh;
 mod replicas;
 mod revisions;
 mod runner;
 mod threads;
-mod training;
 mod worker;
+
+// A training step.
+mod backward;
+mod buckets;
+mod delivery;
+mod gradient;
+mod loss;
+mod merge;
+mod summation;
+mod sums;
+mod training;
+
+// Keeping its ranks together.
+mod agreement;
+mod call;
+mod checksum;
+mod summary;
+
+// Sharding.
+mod division;
+mod gathering;
+mod units;
 
 pub use gather::{GatherFrom, Scatter};
 pub use items::Items;
 pub use loss::Loss;
+pub use options::ParallelOptions;
 pub use random::RngState;
 pub use runner::{DataParallel, Failure};
 pub use scatter::{Divisible, ScatterTo};

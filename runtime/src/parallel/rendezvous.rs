@@ -13,8 +13,8 @@ use crate::sys::group::Store;
 /// A prefix for the store's keys that all ranks share, and that no earlier attempt has used.
 pub(super) fn fresh_prefix(
     store: &Store,
-    rank: u16,
-    size: u16,
+    rank: usize,
+    size: usize,
     timeout: Duration,
 ) -> Result<String> {
     let ticket = format!("typetorch/{:016x}", RandomState::new().hash_one(std::process::id()));

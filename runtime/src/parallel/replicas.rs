@@ -5,19 +5,25 @@ use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 
+use super::call::{Call, Opening};
+use super::gathering::Purpose;
 use super::layout::Layout;
 use super::revisions::Revisions;
 use super::scatter::{over_list, share};
+use super::sums::GradientBuckets;
 use super::threads::ReplicaThreads;
 use super::worker::ReplicaTensors;
-use super::{Divisible, World};
+use super::{Divisible, World, channel};
 use crate::device::{AnyDevice, Replica};
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::ToDevice;
+use crate::sys::autograd::recording;
 use crate::sys::generator::{self, Reseeded};
 use crate::sys::inspect::inspect;
+use crate::sys::nccl::Communicators;
 use crate::sys::read_only::ReadOnly;
-use crate::transfer::{Copying, Request, transfer};
+use crate::sys::stream::Stream;
+use crate::transfer::{Copying, InFlight, Request, transfer};
 
 /// A value as a replica's closure sees it.
 pub(super) type On<'id, X> = <X as ToDevice>::On<Replica<'id>>;
@@ -32,6 +38,13 @@ pub(super) struct Replicas {
     pub layout: Layout,
     pub revisions: Revisions,
     pub workers: Vec<ReplicaTensors>,
+    pub buckets: Arc<GradientBuckets>,
+    /// NCCL's group of the devices.
+    pub cards: Option<Arc<Communicators>>,
+    /// What ranks divide their sums by, which suited the last step.
+    pub unit: f64,
+    /// The last batch's copies to the cards.
+    uploads: InFlight,
 }
 
 /// A replica's number, its shard's rows, and those of this process's whole batch.
@@ -54,14 +67,57 @@ impl Replicas {
     pub fn new(layout: Layout, devices: Vec<AnyDevice>, world: World) -> Result<Self> {
         let (mut revisions, workers) = workers(&layout, &devices)?;
         revisions.set_agreed();
-        Ok(Self { threads: ReplicaThreads::new(devices)?, world, layout, revisions, workers })
+        let buckets = Arc::new(GradientBuckets::new(&layout, &devices, &world)?);
+        let (cards, threads) = (channel::group_of(&devices), ReplicaThreads::new(devices)?);
+        let uploads = InFlight::default();
+        Ok(Self { threads, world, layout, revisions, workers, buckets, cards, unit: 1.0, uploads })
     }
 
     /// Makes the replicas anew, for a model with other leaves.
     pub fn rebuild(&mut self, layout: Layout) -> Result<()> {
+        let buckets = GradientBuckets::new(&layout, &self.threads.devices, &self.world)?;
         (self.revisions, self.workers) = workers(&layout, &self.threads.devices)?;
-        self.layout = layout;
+        (self.layout, self.buckets) = (layout, Arc::new(buckets));
         Ok(())
+    }
+
+    /// Begins the call of this `name` with the other ranks, if there are any. It may be one that ends a step.
+    pub fn open(
+        &self,
+        name: &'static str,
+        ends_step: bool,
+        prepared: Result<()>,
+    ) -> Result<Option<Arc<Call>>> {
+        let (layout, device) = (&self.layout, self.threads.devices[0]);
+        let scripts = self.workers[0].gathering.as_ref().map_or(0, |gathering| gathering.scripts());
+        let is_usual = ends_step && layout.settings.ranks == 1;
+        Call::open(&self.world, Opening { name, layout, device, is_usual, scripts }, prepared)
+    }
+
+    /// Has the replicas gather a sharded model's weights while `pass` runs them. The outer error is one
+    /// that has ended the `call`.
+    pub fn gathering<T>(
+        &mut self,
+        call: Option<&Arc<Call>>,
+        purpose: Purpose<'_>,
+        pass: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<Result<T>> {
+        let all = Vec::from_iter(self.workers.iter().filter_map(|worker| worker.gathering.clone()));
+        let streams = Stream::current_on(if all.is_empty() { &[] } else { &self.threads.devices })?;
+        // Replicas read each other's weights on the streams for exchanges.
+        let pairs = streams.iter().filter(|_| all.len() > 1);
+        let pairs = pairs.map(|&own| Ok((own, Stream::for_exchanges(own.card())?)));
+        let pairs = pairs.collect::<Result<Vec<_>>>()?;
+        pairs.iter().try_for_each(|(own, beside)| beside.follow(&own.mark()?))?;
+        all.iter().for_each(|gathering| gathering.open(call, purpose, &streams));
+        let outcome = pass(self);
+        let closed = all.iter().map(|gathering| gathering.close()).fold(Ok(()), Result::and);
+        let closed =
+            closed.and(pairs.iter().try_for_each(|(own, beside)| own.follow(&beside.mark()?)));
+        match (closed, call) {
+            (Err(error), Some(call)) => call.guard(|| Err(error)),
+            (closed, _) => Ok(outcome.and_then(|value| closed.map(|()| value))),
+        }
     }
 
     /// Runs `work` on each replica of `model` that gets rows of `batch`, and on the first `at_least`
@@ -81,8 +137,10 @@ impl Replicas {
         + Sync,
     ) -> Result<Vec<O>> {
         self.revisions.update(&self.layout)?;
+        recording(false, || self.refresh_other_devices())?;
         let (threads, world) = (&self.threads, &self.world);
-        let (shards, rows) = over_list(batch, &threads.devices, Copying::IfNeeded)?;
+        let (shards, rows) =
+            self.uploads.add(|| over_list(batch, &threads.devices, Copying::IfNeeded))?;
         let mut inputs = Vec::with_capacity(shards.len());
         for (replica, (worker, shard)) in self.workers.iter_mut().zip(shards).enumerate() {
             let part = ShardSize {
@@ -106,7 +164,8 @@ impl Replicas {
         let _read_only = ReadOnly::new(Arc::clone(&self.layout.constant), READ_ONLY);
         let results = threads.run(inputs, |index, input| {
             let Some((replica, worker, shard, part)) = input else { return Ok(None) };
-            worker.refresh(revisions, threads.devices[0])?;
+            worker.refresh(layout, revisions, threads.devices[0])?;
+            worker.gathering.iter().try_for_each(|gathering| gathering.hold_outside())?;
             let shard = transfer(&shard, Request::to(worker.device, Copying::Never))?;
             let work = || work(layout, worker, &replica, shard, part).map(Some);
             let Some(seed) = seed else { return work() };

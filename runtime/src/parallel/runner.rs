@@ -1,10 +1,11 @@
 //! `DataParallel`: the calls that users make.
 
+use super::gathering::Purpose;
 use super::gradient::Accumulated;
 use super::layout::Layout;
 use super::merge::Merged;
 use super::replicas::{On, Replicas};
-use super::{Divisible, GatherFrom, Loss, World, agreement};
+use super::{Divisible, GatherFrom, Loss, ParallelOptions, World, agreement, division};
 use crate::device::{AnyDevice, Device, Replica};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result};
@@ -13,7 +14,9 @@ use crate::optim::Optimizer;
 use crate::parameters::Parameters;
 use crate::shape::Shape;
 use crate::sys::autograd::{clear_gradient, recording};
+use crate::sys::stream;
 use crate::tensor::Tensor;
+use crate::tree::{replace_by_id, with_same_tensors};
 
 /// Any error of a replica's closure, so that `?` works in it.
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -63,6 +66,20 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         Source: ToDevice<On<AnyDevice> = M>,
         D: Device,
     {
+        Self::new_with(model, devices, &ParallelOptions::new())
+    }
+
+    /// As [`new`](Self::new), with options such as sharding. A `model` that is to be sharded may be an
+    /// [`outline`](crate::outline()), of which each rank then reads or makes its own share alone.
+    pub fn new_with<Source, D>(
+        model: Source,
+        devices: impl AsRef<[D]>,
+        options: &ParallelOptions,
+    ) -> Result<Self>
+    where
+        Source: ToDevice<On<AnyDevice> = M>,
+        D: Device,
+    {
         let world = World::join()?;
         world.begin("`DataParallel::new`", &mut [])?;
         let devices: Vec<_> = devices.as_ref().iter().map(|device| device.to_any()).collect();
@@ -74,22 +91,29 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             }
             let none =
                 || Error::new(ErrorKind::Invalid, "data parallelism needs at least one device");
-            let model = model.into_device(*devices.first().ok_or_else(none)?)?;
-            let layout = Layout::of(&model)?;
-            layout.trainable().try_for_each(|(_, entry)| clear_gradient(&entry.tensor))?;
-            Ok((layout, model))
+            let first = *devices.first().ok_or_else(none)?;
+            let settings = options.settle(&world, devices.len())?;
+            let given: M = match settings.owners {
+                1 => model.into_device(first)?,
+                _ => model.erase_device(),
+            };
+            let whole = Layout::of(&given, settings, &Default::default())?;
+            whole.trainable().try_for_each(|(_, entry)| clear_gradient(&entry.tensor))?;
+            let (model, owners) = division::divide(given, &whole, &devices, &world)?;
+            Ok((whole, Layout::of(&model, settings, &owners)?, model))
         };
-        let (layout, model) = world.fail_together(prepare())?;
+        let (whole, layout, model) = world.fail_together(prepare())?;
         if world.size() > 1 {
-            agreement::compare_layouts(&layout, &world)?;
-            agreement::start_from_rank_0(&layout, &world)?;
+            agreement::compare_layouts(&layout.description, &world)?;
+            agreement::start_from_rank_0(&whole, &layout, &world)?;
         }
+        drop(whole);
         let replicas = world.fail_together(Replicas::new(layout, devices, world.clone()))?;
         Ok(Self { model, replicas, accumulated: None })
     }
 
     /// The model, to save it or to make its optimizer. The replicas follow any write to its tensors,
-    /// also through a handle that is kept.
+    /// also through a handle that is kept. If it is sharded over ranks, to read another's tensor is an error.
     pub fn model(&self) -> &M {
         &self.model
     }
@@ -102,6 +126,30 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
     /// Ends the replicas, and returns the model.
     pub fn into_model(self) -> M {
         self.model
+    }
+
+    /// An independent copy of the model on `device`, with all its values though it is sharded. If that is
+    /// over ranks, all must call it.
+    #[doc(alias("summon_full_params", "full_tensor"))]
+    pub fn whole_model<D: Device>(&self, device: D) -> Result<M::On<D>> {
+        let Replicas { world, layout, .. } = &self.replicas;
+        let (mut source, mut outcome, mut values) =
+            (with_same_tensors(&self.model)?, Ok(()), Vec::new());
+        if layout.settings.ranks > 1 {
+            world.begin("`whole_model`", &mut [])?;
+            let layout = world.fail_together(layout.next(&self.model))?;
+            agreement::compare_layouts(&layout.description, world)?;
+            for entry in &layout.entries {
+                let Some(holder) = layout.holder(entry) else { continue };
+                let (value, meta) =
+                    (agreement::of_rank(holder, entry, world, &mut outcome)?, entry.meta()?);
+                values.push((meta.id, value.f_set_requires_grad(meta.trainable)?));
+            }
+            world.fail_together(outcome)?;
+        }
+        let values = rustc_hash::FxHashMap::from_iter(values);
+        replace_by_id(&mut source, |id| Some((values.get(&id)?, AnyDevice::Cpu(0))))?;
+        source.to_device(device)
     }
 
     /// The processes that train together.
@@ -120,7 +168,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Loss, Failure>
             + Sync,
     {
-        let (Accumulated { totals, used }, merged) = self.train(batch, loss, true)?;
+        let (Accumulated { totals, used, .. }, merged) = self.train(batch, loss, true)?;
         let stepped = if totals.scaled > 0.0 {
             let message = "a scaled loss may overflow, and `step` would not skip that: call `backward`, \
                            and then the scaler's `step`";
@@ -167,7 +215,8 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
     }
 
     /// Runs `forward` on each replica's shard of `batch`, without gradients, and gathers the
-    /// results on the first device. It involves no other process and changes no buffer.
+    /// results on the first device. It changes no buffer. It involves no other process, unless the
+    /// model is sharded over ranks: then all must call it.
     pub fn infer<X, S: Shape, T: DType, F>(
         &mut self,
         batch: &X,
@@ -196,11 +245,26 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         AnyDevice: GatherFrom<Vec<Y>>,
         F: for<'id> Fn(Replica<'id>, &On<'id, M>, On<'id, X::Shard>) -> Result<Y, Failure> + Sync,
     {
-        self.follow_model()?;
-        // With no rows at all, the first replica still runs, so that the result has its shape.
-        let results = self.replicas.run(&self.model, batch, 1, |_, worker, model, shard, _| {
-            recording(false, || forward(worker.device, model, shard)).map_err(from_closure)
+        let followed = self.follow_model();
+        let Self { model, replicas, .. } = self;
+        let call = match replicas.layout.settings.ranks {
+            1 => followed.map(|()| None),
+            _ => replicas.open("`infer`", false, followed),
+        }?;
+        let mut results = replicas.gathering(call.as_ref(), Purpose::Inference, |replicas| {
+            // With no rows at all, the first replica still runs, so that the result has its shape.
+            replicas.run(model, batch, 1, |_, worker, model, shard, _| {
+                recording(false, || forward(worker.device, model, shard)).map_err(from_closure)
+            })
         })?;
+        if let Some(call) = call {
+            call.guard(|| stream::finish(call.channels.device))?;
+            let mut failures = [f64::from(results.is_err())];
+            call.meet(&mut failures, &mut [])?;
+            call.close();
+            results = if failures == [0.0] { results } else { call.world().fail_together(results) };
+        }
+        let results = results?;
         self.replicas.threads.devices[0].whole(&results, super::join::ShardSource::Replicas)
     }
 
@@ -212,16 +276,14 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
         + Sync,
         last: bool,
     ) -> Result<(Accumulated, Merged)> {
-        let followed = self.follow_model();
-        let earlier = self.accumulated.take();
-        let pass = followed.and_then(|()| {
-            self.replicas.pass(&self.model, batch, earlier, |device, model, shard| {
-                loss(device, model, shard).map_err(from_closure)
-            })
-        });
-        let call = if last { "`step` or `backward`" } else { "`accumulate`" };
-        let pass = self.replicas.sync_ranks(call, pass)?;
-        self.replicas.finish(pass, last)
+        let (followed, earlier) = (self.follow_model(), self.accumulated.take());
+        self.replicas.train(
+            &self.model,
+            batch,
+            followed.map(|()| earlier),
+            last,
+            |device, model, shard| loss(device, model, shard).map_err(from_closure),
+        )
     }
 
     /// Makes the replicas anew if the model has other leaves than they were made for.
@@ -234,7 +296,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
                            accumulating, so they were dropped: do that after the step";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        self.replicas.rebuild(Layout::of(&self.model)?)
+        self.replicas.rebuild(self.replicas.layout.next(&self.model)?)
     }
 }
 

@@ -35,9 +35,18 @@ impl ReplicaThreads {
         Ok(Self { devices, turns, pool })
     }
 
+    /// Whether there are several replicas, and none takes turns.
+    pub fn are_concurrent(&self) -> bool {
+        self.devices.len() > 1 && self.turns.len() == self.devices.len()
+    }
+
+    /// Names the `replica` in its `error`.
+    pub fn blame(&self, replica: usize, verb: &str, error: Error) -> Error {
+        error.within(format_args!("replica {replica}, on {}, {verb}", self.devices[replica]))
+    }
+
     /// Runs `work` on each replica's input, on that replica's thread, and waits for all of them.
-    /// No thread waits for another, so an error or a panic cannot hang the rest. On cards they use
-    /// the caller's streams, so neither side needs to wait for what the other has queued.
+    /// On cards they use the caller's streams, so neither side needs to wait for what the other has queued.
     pub fn run<I: Send, O: Send>(
         &self,
         inputs: Vec<I>,
@@ -51,9 +60,7 @@ impl ReplicaThreads {
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
                 stream::adopting(device, &streams, || work(replica, input))?
             }));
-            let failed = |verb, error: Error| {
-                error.within(format_args!("replica {replica}, on {device}, {verb}"))
-            };
+            let failed = |verb, error| self.blame(replica, verb, error);
             let panicked = |payload: Box<dyn Any + Send>| {
                 Err(failed("panicked", Error::from_panic(&*payload)))
             };

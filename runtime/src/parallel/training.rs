@@ -1,12 +1,16 @@
-//! A data-parallel training step: run the replicas, agree on the totals, and sum the gradients.
+//! A data-parallel training step: run the replicas, sum their gradients, and agree on the totals.
 
-use super::agreement;
-use super::backward::{Outcome, Totals};
+use std::sync::Arc;
+
+use super::backward::{Outcome, Totals, unit_between_ranks};
+use super::checksum::checksum;
+use super::gathering::Purpose;
 use super::gradient::Accumulated;
 use super::merge::{self, Merged, Writes};
 use super::replicas::{On, Replicas};
-use super::vote::{self, Vote};
-use super::{Divisible, Loss};
+use super::summary::{Agreement, Summary, Votes};
+use super::summation::{Setting, Summation};
+use super::{Divisible, Loss, agreement};
 use crate::device::Replica;
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::ToDevice;
@@ -15,137 +19,80 @@ use crate::sys::inspect::inspect;
 use crate::sys::note::Summed;
 use crate::tree::{Moves, Tree, each_tensor};
 
-/// What the replicas made of one batch: this process's, and after [`Replicas::sync_ranks`] the job's.
-pub(super) struct BatchResult {
-    earlier: Totals,
-    totals: Totals,
-    rows: f64,
-    /// No lower rank has rows.
-    leads: bool,
-    /// Whether this or an earlier batch has reached each trainable parameter.
-    used: Vec<bool>,
-    /// Each replica's [`Outcome::unit`].
-    units: Vec<Option<f64>>,
+/// What this process's replicas made of a batch.
+struct Pass {
+    summary: Summary,
+    outcomes: Vec<Outcome>,
     writes: Writes,
-    /// On the model's values, and on how far the step has come.
-    votes: [Vote; 2],
+    /// Only with several ranks.
+    votes: Option<Votes>,
 }
 
 impl Replicas {
-    /// Runs `loss` and its backward pass on this process's replicas.
-    pub fn pass<M: ToDevice<On<Replica<'static>>: Send>, X: Divisible<Shard: Send>>(
+    /// Adds `batch` to what is left of the `earlier` ones, as the `last` of its step or not.
+    pub fn train<M: ToDevice<On<Replica<'static>>: Send>, X: Divisible<Shard: Send>>(
         &mut self,
-
         model: &M,
         batch: &X,
-        earlier: Option<Accumulated>,
+        earlier: Result<Option<Accumulated>>,
+        last: bool,
         loss: impl Fn(Replica<'static>, &On<'static, M>, On<'static, X::Shard>) -> Result<Loss> + Sync,
-    ) -> Result<BatchResult> {
-        let Accumulated { totals: earlier, mut used } = self.begin(earlier)?;
-        refuse_gradients(batch)?;
-        let ranks = self.world.size();
-        let results = self.run(model, batch, 0, |layout, worker, model, shard, part| {
-            let device = worker.device;
-            let outcome =
-                worker.backward(layout, earlier, part, ranks, || loss(device, model, shard))?;
-            Ok((part, outcome, merge::values(model, &worker.leaves, layout)?))
-        })?;
-
-        let votes = match self.world.size() {
-            1 => Default::default(),
-            _ => [
-                agreement::vote(&self.layout, &self.revisions)?,
-                vote::of((&used, [earlier.items, earlier.means, earlier.sums].map(f64::to_bits))),
-            ],
+    ) -> Result<(Accumulated, Merged)> {
+        let earlier = earlier.and_then(|earlier| self.begin(earlier));
+        let name = if last { "`step` or `backward`" } else { "`accumulate`" };
+        let call = self.open(name, last, earlier.as_ref().map(drop).map_err(Error::clone))?;
+        let Accumulated { totals: earlier, used, sums } = earlier?;
+        let setting = Setting {
+            devices: self.threads.devices.clone(),
+            cards: self.cards.clone(),
+            call: call.clone(),
+            last,
+            unit: self.unit,
+            paced: self.layout.settings.owners > 1 && self.threads.are_concurrent(),
         };
-        let (mut totals, mut units, mut values) =
-            (Totals::default(), vec![None; self.workers.len()], Vec::new());
-        units[0] = Some(earlier.divisor());
-        for (part, Outcome { totals: own, used: reached, unit }, written) in results {
-            totals = totals.plus(own);
-            used.iter_mut().zip(reached).for_each(|(anywhere, here)| *anywhere |= here);
-            units[part.replica] = unit.or(units[part.replica]);
-            values.push((written, part.rows));
-        }
-        let rows = values.iter().map(|(_, rows)| *rows as f64).sum();
-        let writes = Writes::new(&self.layout, values)?;
-        Ok(BatchResult { earlier, totals, rows, leads: true, used, units, writes, votes })
-    }
+        let summation = Arc::new(Summation::new(Arc::clone(&self.buckets), setting, sums)?);
 
-    /// Sums this rank's totals with the others', and checks that their models agree. It takes one
-    /// exchange, unless a buffer was written, a parameter was unused or the ranks differ.
-    pub fn sync_ranks(&mut self, call: &str, pass: Result<BatchResult>) -> Result<BatchResult> {
-        let world = &self.world;
-        if world.size() == 1 {
-            return pass;
+        let pass = self.gathering(call.as_ref(), Purpose::Training(&summation), |replicas| {
+            refuse_gradients(batch)?;
+            let results = replicas.run(model, batch, 0, |layout, worker, model, shard, part| {
+                let (device, mut failed) = (worker.device, StopPacing(Some(&summation)));
+                let outcome = worker
+                    .backward(layout, earlier, part, &summation, || loss(device, model, shard))?;
+                failed.0 = None;
+                Ok((outcome, (merge::values(model, &worker.leaves, layout)?, part.rows)))
+            })?;
+            replicas.collect(results, earlier, used)
+        })?;
+        if call.is_none()
+            && let Err(error) = pass
+        {
+            return Err(error);
         }
-        let flag = |set: bool| f64::from(u8::from(set));
-        let mut summary = [0.0; 20];
-        match &pass {
-            Err(_) => summary[0] = 1.0,
-            Ok(BatchResult {
-                totals: Totals { loss, items, means, sums, scaled },
-                rows,
-                used,
-                writes,
-                votes,
-                ..
-            }) => {
-                let irregular = flag(used.contains(&false) || writes.changed.contains(&true));
-                let counts = [0.0, irregular, *rows, *loss, *items, *means, *sums, *scaled];
-                let layout = vote::of(&self.layout.description);
-                summary.copy_from_slice(&[&counts[..], &layout, &votes[0], &votes[1]].concat());
-            }
-        }
-        world.begin(call, &mut summary)?;
-        let [failures, irregular, rows, loss, items, means, sums, scaled, ref votes @ ..] = summary;
-        let mut pass = if failures > 0.0 { world.fail_together(pass)? } else { pass? };
-        let [layout, values, progress] =
-            [0, 4, 8].map(|at| vote::is_unanimous(&votes[at..at + 4], world.size()));
-        if !layout {
-            agreement::compare_layouts(&self.layout, world)?;
-        }
-        if !progress {
-            let message = "the ranks have accumulated different batches: call `clear_gradients` on all or on none";
-            return Err(Error::new(ErrorKind::Replica, message));
-        }
-        if !values {
-            agreement::reconcile(&self.layout, &self.revisions, world)?;
-            self.revisions.update(&self.layout)?;
-        }
-        self.revisions.set_agreed();
 
-        if irregular > 0.0 {
-            let mut has_rows = vec![false; world.size()];
-            has_rows[world.rank()] = pass.rows > 0.0;
-            let mut flags: Vec<_> =
-                pass.used.iter_mut().chain(&mut pass.writes.changed).chain(&mut has_rows).collect();
-            let mut ranks: Vec<_> = flags.iter().map(|set| flag(**set)).collect();
-            world.add_up(&mut ranks)?;
-            flags.iter_mut().zip(ranks).for_each(|(set, ranks)| **set = ranks > 0.0);
-            pass.leads = !has_rows[..world.rank()].contains(&true);
-        }
-        Ok(BatchResult { totals: Totals { loss, items, means, sums, scaled }, rows, ..pass })
-    }
-
-    /// Sums the gradients and merges the buffers. Ranks exchange their gradients only after the
-    /// `last` batch of a step.
-    pub fn finish(&mut self, pass: BatchResult, last: bool) -> Result<(Accumulated, Merged)> {
-        let totals = pass.earlier.plus(pass.totals);
-        if totals.means > 0.0 && totals.sums > 0.0 {
-            let message = "some losses of this step are sums and some are means: return the same kind from every replica";
-            return Err(Error::new(ErrorKind::Invalid, message));
-        }
-        if totals.items + totals.sums > 0.0 && !pass.used.contains(&true) {
-            let message = "the loss depends on no trainable parameter: is the model frozen, or the loss detached?";
-            return Err(Error::new(ErrorKind::Invalid, message));
-        }
         recording(false, || {
-            let merged = pass.writes.merge(&self.layout, &self.world, pass.rows, pass.leads)?;
-            let factors: Vec<_> =
-                pass.units.iter().map(|unit| Some((*unit)? / totals.divisor())).collect();
-            let summed = self.sum_replicas(&factors);
-            if last { self.sum_ranks(summed) } else { self.world.fail_together(summed) }?;
+            let (format, unit) = (self.buckets.format, self.unit);
+            let (sums, numbers) = summation.finish(|vector| {
+                let report = pass.as_ref().ok();
+                let report = report
+                    .and_then(|own| Some((&own.summary, own.votes.as_ref()?, &own.outcomes[..])));
+                format.write(vector, report, unit)
+            })?;
+            let mut pass = match call.map(|_| format.read(&numbers, unit)) {
+                None => self.read_losses(pass?)?,
+                Some(None) => self.world.fail_together(pass)?,
+                Some(Some((summary, agreement))) => {
+                    self.check(agreement)?;
+                    Pass { summary, ..pass? }
+                }
+            };
+            let Summary { totals, rows, leads, used, changed } = pass.summary;
+            let mut step = Accumulated { totals: earlier.plus(totals), used, sums };
+            step.check()?;
+            if last {
+                self.unit = unit_between_ranks(step.totals.divisor());
+            }
+            pass.writes.changed = changed;
+            let merged = pass.writes.merge(&self.layout, &self.world, rows, leads)?;
             let summed = match (last, self.world.size()) {
                 (true, _) => Summed::Whole,
                 (false, 1) => Summed::SoFar,
@@ -154,9 +101,84 @@ impl Replicas {
             merged.apply(&self.layout)?;
             // Count the merge's writes now, or `await_step` would take them for the optimizer's.
             self.revisions.update(&self.layout)?;
-            self.give_gradient(&pass.used, summed)?;
-            Ok((Accumulated { totals, used: pass.used }, merged))
+            self.give_gradient(&mut step, summed).map(|()| (step, merged))
         })
+    }
+
+    /// Joins the replicas' `results`: each one's outcome, the values of its buffers, and its rows.
+    fn collect(
+        &self,
+        results: Vec<(Outcome, (Vec<tch::Tensor>, usize))>,
+        earlier: Totals,
+        mut used: Vec<bool>,
+    ) -> Result<Pass> {
+        let vote = |holder| agreement::vote(&self.layout, &self.revisions, holder);
+        let votes = || -> Result<_> {
+            let counts = [earlier.items, earlier.means, earlier.sums, self.unit].map(f64::to_bits);
+            let held = self.buckets.format.holder().map(|holder| vote(Some(holder))).transpose()?;
+            let progress = checksum([].into_iter(), (&used, counts))?;
+            Ok(Votes { progress, common: vote(None)?, held })
+        };
+        let votes = (self.world.size() > 1).then(votes).transpose()?;
+        let (outcomes, values): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+        let mut totals = Totals::default();
+        for outcome in &outcomes {
+            totals = totals.plus(outcome.totals);
+            used.iter_mut().zip(&outcome.used).for_each(|(anywhere, here)| *anywhere |= here);
+        }
+        let rows = values.iter().map(|(_, rows)| *rows as f64).sum();
+        let writes = Writes::new(&self.layout, values)?;
+        let summary = Summary { totals, rows, leads: true, used, changed: writes.changed.clone() };
+        Ok(Pass { summary, outcomes, writes, votes })
+    }
+
+    /// For a process that is alone. This is the step's wait for each replica's device.
+    fn read_losses(&self, mut pass: Pass) -> Result<Pass> {
+        for (replica, outcome) in pass.outcomes.iter().enumerate() {
+            let Some((loss, weight)) = &outcome.loss else { continue };
+            let loss = loss
+                .f_double_value(&[])
+                .map_err(|error| self.threads.blame(replica, "failed", error.into()))?;
+            pass.summary.totals.loss += loss * weight;
+        }
+        Ok(pass)
+    }
+
+    /// Fails unless the ranks' models agree, or can be made to.
+    fn check(&mut self, Agreement { progress, values }: Agreement) -> Result<()> {
+        if !progress {
+            let message = "the ranks have accumulated different batches, or step different models: call \
+                           `clear_gradients` on all or on none";
+            return Err(Error::new(ErrorKind::Replica, message));
+        }
+        if !values {
+            agreement::reconcile(&self.layout, &self.revisions, &self.world)?;
+            self.revisions.update(&self.layout)?;
+        }
+        self.revisions.set_agreed();
+        Ok(())
+    }
+}
+
+impl Accumulated {
+    fn check(&self) -> Result<()> {
+        let message = if self.totals.means > 0.0 && self.totals.sums > 0.0 {
+            "some losses of this step are sums and some are means: return the same kind from every replica"
+        } else if self.totals.items + self.totals.sums > 0.0 && !self.used.contains(&true) {
+            "the loss depends on no trainable parameter: is the model frozen, or the loss detached?"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Invalid, message))
+    }
+}
+
+/// Frees the replicas that wait for one which has failed or panicked.
+struct StopPacing<'a>(Option<&'a Summation>);
+
+impl Drop for StopPacing<'_> {
+    fn drop(&mut self) {
+        self.0.inspect(|summation| summation.stop_pacing());
     }
 }
 

@@ -5,10 +5,16 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 /// The numbers that a rank adds to the sum: two 16-bit parts of a hash, each with its square.
 pub(super) type Vote = [f64; 4];
 
-pub(super) fn of(value: impl Hash) -> Vote {
+/// A hash that is the same in every process of one program.
+pub(super) fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
-    let [a, b] = [0, 16].map(|shift| f64::from((hasher.finish() >> shift) as u16));
+    hasher.finish()
+}
+
+pub(super) fn of(value: impl Hash) -> Vote {
+    let hash = hash(value);
+    let [a, b] = [0, 16].map(|shift| f64::from((hash >> shift) as u16));
     [a, a * a, b, b * b]
 }
 

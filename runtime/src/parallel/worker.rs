@@ -6,10 +6,12 @@
 //! already: the replica's is another tensor on the same elements.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::buckets::Buckets;
+use super::gathering::Gathering;
 use super::layout::{Class, Layout};
 use super::revisions::Revisions;
+use super::units;
 use crate::device::{AnyDevice, Device, Replica};
 use crate::error::{Error, ErrorKind, Result};
 use crate::moves::ToDevice;
@@ -18,7 +20,7 @@ use crate::sys::autograd::{clear_gradient, recording};
 use crate::sys::inspect::inspect;
 use crate::sys::stream::{self, queue_copies};
 use crate::transfer::{Copying, Request, Transfer, transfer, view_like, without_repeats};
-use crate::tree::replace_tensors;
+use crate::tree::{NodeMut, each_node_mut, replace_tensors};
 
 pub(super) struct ReplicaTensors {
     /// Any lifetime would do: what matters is that the user's closure must accept them all.
@@ -26,17 +28,19 @@ pub(super) struct ReplicaTensors {
     /// One for each entry of the layout.
     pub leaves: Vec<tch::Tensor>,
     copies: Vec<Copied>,
-    /// Made at the first training step.
-    pub buckets: Option<Buckets>,
+    /// For a sharded model.
+    pub gathering: Option<Arc<Gathering>>,
+    /// Its last backward pass left a trainable parameter without a gradient.
+    pub had_unused: bool,
 }
 
 /// A leaf that has elements of its own.
-struct Copied {
-    position: usize,
+pub(super) struct Copied {
+    pub position: usize,
     /// Handles for a copy into the replica's elements from the model's.
-    pair: (tch::Tensor, tch::Tensor),
+    pub pair: (tch::Tensor, tch::Tensor),
     /// The model's revision and the copy's version, when the two were last the same. `None` for a
-    /// writable leaf, since kernels write running statistics without counting it.
+    /// writable leaf that a pass has had, since kernels write running statistics without counting it.
     same_at: Option<(u64, u32)>,
 }
 
@@ -45,6 +49,10 @@ impl ReplicaTensors {
         let mut leaves: Vec<Option<tch::Tensor>> = layout.entries.iter().map(|_| None).collect();
         let mut to_copy = BTreeMap::<AnyDevice, Vec<usize>>::new();
         let mut followers = Vec::new();
+        let (units, mut gathered) = units::prepare(layout, device)?;
+        let is_sharded = layout.entries.iter().any(|entry| entry.owner.is_some());
+        let gathering =
+            is_sharded.then(|| Gathering::new(units, &layout.stages, device).map(Arc::new));
         for (position, entry) in layout.entries.iter().enumerate() {
             let leader = &layout.entries[entry.leader];
             let target = leader.pinned().unwrap_or(device);
@@ -55,7 +63,10 @@ impl ReplicaTensors {
                 );
                 return Err(Error::new(ErrorKind::Tie, message).at(&entry.path));
             }
-            if leader.writable || leader.tensor.device() != target.into() {
+            let is_away = leader.owner.is_none() && leader.tensor.device() != target.into();
+            if let Some(leaf) = gathered.remove(&position) {
+                leaves[position] = Some(leaf);
+            } else if leader.writable || is_away {
                 to_copy.entry(target).or_default().push(position);
             } else if entry.class == Class::Follower {
                 followers.push((position, entry));
@@ -94,7 +105,8 @@ impl ReplicaTensors {
             }
         }
         let leaves = leaves.into_iter().flatten().collect();
-        Ok(Self { device: Replica::assume(device, Token), leaves, copies, buckets: None })
+        let (device, gathering) = (Replica::assume(device, Token), gathering.transpose()?);
+        Ok(Self { device, leaves, copies, gathering, had_unused: is_sharded })
     }
 
     /// The model's structure around this replica's tensors.
@@ -102,25 +114,58 @@ impl ReplicaTensors {
         let request = Request::to(self.device, Copying::Always);
         let mut replica = Transfer::default().rebuild(model, request)?;
         replace_tensors(&mut replica, &self.leaves)?;
+        if let Some(gathering) = &self.gathering {
+            let mut stages = 0..;
+            each_node_mut::<crate::tree::Moves>(&mut replica, |at, node| {
+                if let (NodeMut::Stage(choices), false) = (node, at.in_stage) {
+                    choices.gather = stages.next().and_then(|stage| gathering.for_stage(stage));
+                }
+                Ok(())
+            })?;
+        }
         Ok(replica)
     }
 
-    /// Copies what may differ from the model, which is on `home`.
-    pub fn refresh(&mut self, revisions: &Revisions, home: AnyDevice) -> Result<()> {
-        let now = |copy: &Copied| -> Result<_> {
-            Ok((revisions.numbers[copy.position], inspect(&self.leaves[copy.position])?.version))
-        };
-        let mut pairs = Vec::new();
-        for copy in &self.copies {
-            if copy.same_at != Some(now(copy)?) {
-                pairs.push((copy.pair.0.shallow_clone(), copy.pair.1.shallow_clone()));
-            }
+    fn now(&self, copy: &Copied, revisions: &Revisions) -> Result<(u64, u32)> {
+        Ok((revisions.numbers[copy.position], inspect(&self.leaves[copy.position])?.version))
+    }
+
+    /// The copies that may differ from the model, each with its index.
+    pub fn stale(&self, revisions: &Revisions) -> Result<Vec<(usize, &Copied)>> {
+        let mut stale = Vec::new();
+        for (index, copy) in self.copies.iter().enumerate() {
+            stale.extend(
+                (copy.same_at != Some(self.now(copy, revisions)?)).then_some((index, copy)),
+            );
         }
+        Ok(stale)
+    }
+
+    pub fn set_fresh(&mut self, index: usize, revisions: &Revisions) -> Result<()> {
+        self.copies[index].same_at = Some(self.now(&self.copies[index], revisions)?);
+        Ok(())
+    }
+
+    /// Copies what is still stale before a pass. The model is on `home`.
+    pub fn refresh(
+        &mut self,
+        layout: &Layout,
+        revisions: &Revisions,
+        home: AnyDevice,
+    ) -> Result<()> {
+        let pair = |copy: &Copied| (copy.pair.0.shallow_clone(), copy.pair.1.shallow_clone());
+        let (stale, pairs): (Vec<_>, Vec<_>) =
+            self.stale(revisions)?.into_iter().map(|(index, copy)| (index, pair(copy))).unzip();
         recording(false, || queue_copies(&pairs))?;
-        for copy in self.copies.iter_mut().filter(|copy| copy.same_at.is_some()) {
-            copy.same_at = Some(now(copy)?);
+        stale.into_iter().try_for_each(|index| self.set_fresh(index, revisions))?;
+        for copy in self.copies.iter_mut().filter(|copy| layout.entries[copy.position].writable) {
+            copy.same_at = None;
         }
         // The host is on no stream.
-        if self.device.to_any().is_cpu() { stream::finish(home) } else { Ok(()) }
+        if self.device.to_any().is_cpu() && !pairs.is_empty() {
+            stream::finish(home)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -4,17 +4,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, path::Path, time::Duration};
 
-use tch::Kind;
-
-use super::collective::{Collective, Reduction};
+use super::control::ROOM;
 use super::launch::{self, LaunchSettings};
+use super::link::Link;
+use super::saving;
 use super::scatter::{Divisible, Splitter, share};
-use super::{random, vote};
 use crate::checkpoint::SaveOptions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::parameters::Parameters;
-use crate::sys::inspect::inspect;
-use crate::sys::stream::queue_copies;
 use crate::transfer::Request;
 
 /// The processes that train together: those that `torchrun` started, or this one alone.
@@ -31,13 +28,10 @@ use crate::transfer::Request;
 #[derive(Clone)]
 pub struct World {
     place: LaunchSettings,
-    timeout: Duration,
+    pub(super) timeout: Duration,
     /// `None` for a process that is alone.
-    collective: Option<Arc<Mutex<Box<dyn Collective>>>>,
+    pub(super) link: Option<Arc<Link>>,
 }
-
-/// How many numbers can travel with the exchange that begins a call.
-const ROOM: usize = 28;
 
 impl World {
     /// How long a rank waits for the others, unless [`join_with_timeout`](Self::join_with_timeout) says otherwise.
@@ -66,9 +60,8 @@ impl World {
             Some(world) => Ok(world.clone()),
             none => {
                 let timeout = timeout.unwrap_or(Self::DEFAULT_TIMEOUT);
-                let (place, collective) = launch::join(timeout)?;
-                let collective = collective.map(|collective| Arc::new(Mutex::new(collective)));
-                Ok(none.insert(Self { place, timeout, collective }).clone())
+                let (place, link) = launch::join(timeout)?;
+                Ok(none.insert(Self { place, timeout, link: link.map(Arc::new) }).clone())
             }
         }
     }
@@ -134,9 +127,12 @@ impl World {
         Ok(values)
     }
 
-    /// Saves a value that is the same on all ranks, from rank 0. On every rank it returns once the
-    /// file is complete, or with rank 0's error. A [`RngState`](crate::RngState) in it holds every
-    /// rank's generators.
+    /// Saves a value that is the same on all ranks, or sharded over them. On every rank it returns once the
+    /// checkpoint is complete, or with the error. A [`RngState`](crate::RngState) in it holds every rank's
+    /// generators.
+    ///
+    /// Rank 0 writes one file. A folder gets shards and an index, of which each rank writes what it holds.
+    /// `path` means a folder if it is one, or if the value is sharded and the path has no extension.
     pub fn save(&self, value: &impl Parameters, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(value, path, &SaveOptions::new())
     }
@@ -148,131 +144,7 @@ impl World {
         path: impl AsRef<Path>,
         options: &SaveOptions,
     ) -> Result<()> {
-        self.begin("`save`", &mut [])?;
-        let save = || if self.rank() == 0 { value.save_with(path, options) } else { Ok(()) };
-        random::with_all_ranks(self, || self.fail_together(save()))
-    }
-
-    /// The first exchange of every call, which also sums a few `values`. It has one size, since Gloo
-    /// aborts the process if the ranks' exchanges differ.
-    pub(super) fn begin(&self, call: &str, values: &mut [f64]) -> Result<()> {
-        if self.size() == 1 {
-            return Ok(());
-        }
-        let mut message = [&vote::of(call)[..], &[0.0; ROOM]].concat();
-        message[4..][..values.len()].copy_from_slice(values);
-        self.add_up(&mut message)?;
-        if vote::is_unanimous(&message[..4], self.size()) {
-            values.copy_from_slice(&message[4..][..values.len()]);
-            return Ok(());
-        }
-        let (_, first) = self.first_text(Some(call))?.unwrap_or_default();
-        let (rank, other) =
-            self.first_text(Some(call).filter(|&call| call != first))?.unwrap_or_default();
-        let message = format!(
-            "the ranks are in different calls: rank 0 is in {first}, and rank {rank} in {other}; \
-             `World::batches` gives every rank equally many steps"
-        );
-        Err(Error::new(ErrorKind::Replica, message))
-    }
-
-    fn exchange(&self, call: impl FnOnce(&mut dyn Collective) -> Result<()>) -> Result<()> {
-        let Some(collective) = &self.collective else { return Ok(()) };
-        call(&mut **collective.lock().unwrap_or_else(PoisonError::into_inner)).map_err(|error| {
-            if error.kind() != ErrorKind::Torch {
-                return error;
-            }
-            let (rank, timeout) = (self.rank(), self.timeout);
-            let message = format!(
-                "rank {rank} lost another rank, which died or was silent for {timeout:?}: {error}"
-            );
-            Error::new(ErrorKind::Replica, message)
-        })
-    }
-
-    pub(super) fn reduce(&self, tensors: &[(&tch::Tensor, Reduction)]) -> Result<()> {
-        self.exchange(|collective| collective.reduce(tensors))
-    }
-
-    /// As [`reduce`](Self::reduce) for many small host tensors of `f64` or `i64`, which travel together.
-    pub(super) fn reduce_small(&self, tensors: &[(&tch::Tensor, Reduction)]) -> Result<()> {
-        if self.size() == 1 {
-            return Ok(());
-        }
-        let mut groups = Vec::new();
-        for reduction in [Reduction::Sum, Reduction::Min, Reduction::Max] {
-            for kind in [Kind::Double, Kind::Int64] {
-                let alike = tensors
-                    .iter()
-                    .filter(|(tensor, own)| (tensor.kind(), *own) == (kind, reduction));
-                let parts =
-                    alike.map(|(tensor, _)| tensor.f_view(-1)).collect::<Result<Vec<_>, _>>()?;
-                if !parts.is_empty() {
-                    groups.push((tch::Tensor::f_cat(&parts, 0)?, reduction, parts));
-                }
-            }
-        }
-        self.reduce(&Vec::from_iter(
-            groups.iter().map(|(joined, reduction, _)| (joined, *reduction)),
-        ))?;
-        groups.into_iter().try_for_each(|(joined, _, parts)| {
-            let lengths: Vec<_> = parts.iter().map(|part| part.numel() as i64).collect();
-            queue_copies(&Vec::from_iter(
-                parts.into_iter().zip(joined.f_split_with_sizes(lengths, 0)?),
-            ))
-        })
-    }
-
-    pub(super) fn add_up(&self, values: &mut [f64]) -> Result<()> {
-        if self.size() > 1 && !values.is_empty() {
-            let tensor = tch::Tensor::f_from_slice(values)?;
-            self.reduce(&[(&tensor, Reduction::Sum)])?;
-            tensor.f_copy_data(values, values.len())?;
-        }
-        Ok(())
-    }
-
-    /// Gives a contiguous host tensor of any dtype the value that it has on rank `root`.
-    pub(super) fn broadcast(&self, tensor: &tch::Tensor, root: usize) -> Result<()> {
-        let bytes = inspect(tensor)?.flat()?.f_view_dtype(Kind::Uint8)?;
-        self.exchange(|collective| collective.broadcast(&bytes, root))
-    }
-
-    /// Each rank's `bytes`.
-    pub(super) fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let mut lengths = vec![0.0; self.size()];
-        lengths[self.rank()] = bytes.len() as f64;
-        self.add_up(&mut lengths)?;
-        let own =
-            |rank| if rank == self.rank() { bytes.into() } else { vec![0; lengths[rank] as usize] };
-        let all = tch::Tensor::f_from_slice(&Vec::from_iter((0..self.size()).flat_map(own)))?;
-        self.reduce(&[(&all, Reduction::Sum)])?;
-        let mut all = Vec::<u8>::try_from(all)?.into_iter();
-        Ok(lengths.iter().map(|&length| all.by_ref().take(length as usize).collect()).collect())
-    }
-
-    /// The text of the lowest rank that has one, with that rank.
-    pub(super) fn first_text(&self, text: Option<&str>) -> Result<Option<(usize, String)>> {
-        let mut lengths = vec![0.0; self.size()];
-        lengths[self.rank()] = text.map_or(0, |text| text.len() + 1) as f64;
-        self.add_up(&mut lengths)?;
-        let Some(root) = lengths.iter().position(|&length| length > 0.0) else { return Ok(None) };
-        let mut bytes = text.unwrap_or_default().as_bytes().to_vec();
-        bytes.resize(lengths[root] as usize, 0);
-        let tensor = tch::Tensor::f_from_slice(&bytes)?;
-        self.broadcast(&tensor, root)?;
-        let bytes = Vec::<u8>::try_from(tensor)?;
-        Ok(Some((root, String::from_utf8_lossy(&bytes[..bytes.len() - 1]).into_owned())))
-    }
-
-    /// Fails on every rank if `outcome` is a failure on any.
-    pub(super) fn fail_together<T>(&self, outcome: Result<T>) -> Result<T> {
-        let text = outcome.as_ref().err().map(|error| serde_json::json!(error.parts()).to_string());
-        let (first, value) = (self.first_text(text.as_deref()), outcome?);
-        let Some((rank, text)) = first? else { return Ok(value) };
-        let error =
-            Error::from_parts(ErrorKind::Replica, serde_json::from_str(&text).unwrap_or_default());
-        Err(error.within(format_args!("rank {rank} failed")))
+        saving::save(self, value, path.as_ref(), options)
     }
 }
 

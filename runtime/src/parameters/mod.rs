@@ -10,6 +10,7 @@ mod zip;
 
 use std::path::Path;
 
+pub(crate) use gradients::Gradients;
 use rustc_hash::FxHashSet;
 pub use summary::Summary;
 pub(crate) use summary::size;

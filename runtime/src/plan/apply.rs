@@ -50,7 +50,7 @@ pub(super) fn placed<M: ToDevice>(
 
     let rows = table::<Moves>(&placed)?;
     for (stage, site) in survey.stages.iter().zip(sites) {
-        let choices = Choices { site: Some(site), ..stage.choices };
+        let choices = Choices { site: Some(site), ..stage.choices.clone() };
         announce(&choices, stage.rows.iter().map(|&row| &rows[row]))?;
     }
     Ok(placed)

@@ -72,7 +72,7 @@ impl Survey {
                     rows: Vec::new(),
                     weights: Vec::new(),
                     cast_bytes: 0,
-                    choices: Choices { site: None, ..*choices },
+                    choices: Choices { site: None, ..choices.clone() },
                 }),
                 Node::Tensor(leaf) if leaf.tch.defined() => {
                     let (position, row) = rows.next().expect("the table has a row for each");

@@ -90,7 +90,7 @@ pub fn reset_device_selection() {
     (state.preference, state.choice) = (None, None);
 }
 
-fn warn_once(message: String) {
+pub(crate) fn warn_once(message: String) {
     let mut state = state();
     if state.warned.contains(&message) {
         return;

@@ -7,6 +7,7 @@ use super::current;
 use crate::device::{AnyDevice, Backend, BackendStatus};
 use crate::error::Result;
 use crate::sys::backend::{self, DeviceMemory};
+use crate::sys::nccl;
 
 impl Backend {
     /// Whether this back end is loaded and functional, how many devices it has, or why it has none.
@@ -50,6 +51,8 @@ pub struct DeviceReport {
     pub backends: Vec<BackendStatus>,
     /// Every GPU that libtorch sees, with its memory or the failure to read it.
     pub gpus: Vec<(AnyDevice, Result<DeviceMemory>)>,
+    /// If there is a card: the version of NCCL, once it has summed over all cards, or why it cannot be used.
+    pub nccl: Option<Result<String>>,
     /// What [`select_device`](crate::select_device) gives.
     pub selected: AnyDevice,
     /// What [`select_device`](crate::select_device) warns of.
@@ -60,17 +63,21 @@ impl DeviceReport {
     /// Asks libtorch. This starts the driver's context on every card, which takes memory there.
     pub fn probe() -> Self {
         let backends = Vec::from(Backend::ALL.map(Backend::status));
-        let gpus = backends
+        let gpus: Vec<_> = backends
             .iter()
             .flat_map(|status| (0..status.devices).filter_map(|index| status.backend.device(index)))
             .filter_map(|device| Some((device, device.memory().transpose()?)))
             .collect();
+        let cards = Vec::from_iter(gpus.iter().filter_map(|(device, _)| device.card()));
+        let nccl =
+            (!cards.is_empty()).then(|| nccl::Communicators::among(&cards).and(nccl::version()));
         let choice = current::choice();
         Self {
             version: backend::libtorch_version(),
             folder: backend::libtorch_folder(),
             backends,
             gpus,
+            nccl,
             selected: choice.device,
             warnings: choice.refused.into_iter().chain(choice.no_gpu).collect(),
         }
@@ -99,6 +106,11 @@ impl fmt::Display for DeviceReport {
                 Ok(memory) => write!(f, "\n{device}: {memory}")?,
                 Err(error) => write!(f, "\n{device}: its memory cannot be read: {error}")?,
             }
+        }
+        match &self.nccl {
+            Some(Ok(version)) => write!(f, "\nNCCL {version} works")?,
+            Some(Err(error)) => write!(f, "\ncards exchange tensors by slower copies: {error}")?,
+            None => {}
         }
         write!(f, "\nselected: {}", self.selected)?;
         self.warnings.iter().try_for_each(|warning| write!(f, "\n  {warning}"))

@@ -1,6 +1,7 @@
 //! Stages: sub-modules whose device, dtype and use of memory are chosen apart from their code.
 
 mod conversion;
+mod gathered;
 mod inputs;
 mod recompute;
 mod shared;
@@ -8,6 +9,7 @@ mod weights;
 
 use std::cell::RefCell;
 use std::fmt;
+use std::sync::Arc;
 
 pub(crate) use conversion::Conversion;
 pub use inputs::{Inputs, Lend, Replayable};
@@ -20,7 +22,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::moves::{Replicate, Rewrite, ToDevice};
 use crate::sys::autograd::is_recording;
 use crate::tree::{
-    Choices, Context, Moves, Path, Rebuild, Site, Tree, TypeChange, each_tensor, walks,
+    Choices, Context, Gather, Moves, Path, Rebuild, Site, Tree, TypeChange, each_tensor, walks,
 };
 
 /// A sub-module, such as a transformer's block, that is reached only inside [`run`](Self::run). It adds
@@ -91,23 +93,33 @@ impl<M: Replayable> Stage<M> {
         mut inputs: X,
         forward: impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Result<Y> + Send + Sync + 'static,
     ) -> Result<Y> {
-        let (Choices { recompute, arithmetic, site }, module) = (&self.choices, &self.module);
+        let (Choices { recompute, arithmetic, site, gather }, module) =
+            (&self.choices, &self.module);
         let conversion = Conversion::of(&self.choices);
         let fetches = conversion.moves_any(&*module.borrow())?;
         // Autograd would keep fetched weights until the backward pass, so that fetches them again. But what a
         // call leaves in a `&mut` input may need its activations, and those are kept.
-        let recomputes = (*recompute || fetches) && is_recording() && !inputs.is_mutable();
+        // The same goes for gathered weights that it casts.
+        let copies = fetches || gather.is_some() && arithmetic.is_some();
+        let recomputes = (*recompute || copies) && is_recording() && !inputs.is_mutable();
         let is_away = site.as_ref().is_some_and(|site| site.device != site.home);
         if !(fetches
             || recomputes
             || is_away
+            || gather.is_some()
             || arithmetic.is_some()
             || inputs.must_move(conversion)?)
         {
             site.iter().try_for_each(|site| site.look_ahead(false))?;
             return forward(&module.borrow(), inputs.lend());
         }
-        let pass = Pass { conversion, site: site.clone(), fetches, backward: false };
+        let pass = Pass {
+            conversion,
+            site: site.clone(),
+            gather: gather.clone(),
+            fetches,
+            backward: false,
+        };
         let mut shared = SharedCopies::default();
         let mut own = inputs.take(conversion, &mut shared)?;
         if fetches && is_recording() && !recomputes && (trains(&*module.borrow())? || trains(&own)?)
@@ -140,14 +152,29 @@ fn trains(value: &impl Tree<Moves>) -> Result<bool> {
 struct Pass {
     conversion: Conversion,
     site: Option<Site>,
+    gather: Option<Arc<dyn Gather>>,
     /// Some of its weights are not on the device that it runs on.
     fetches: bool,
     /// It is the second run, for the backward pass.
     backward: bool,
 }
 
-/// One pass, with working copies of the weights and the inputs that it converts.
+/// One pass, with all its weights at hand.
 fn call<M: Replayable, X: Inputs, Y: ToDevice>(
+    pass: &Pass,
+    module: &RefCell<M>,
+    inputs: &mut X::Own,
+    forward: &impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Result<Y>,
+) -> Result<Y> {
+    let mut call = || call_converted::<M, X, Y>(pass, module, inputs, forward);
+    match &pass.gather {
+        Some(gather) => gathered::run(&**gather, call),
+        None => call(),
+    }
+}
+
+/// One pass, with working copies of the weights and the inputs that it converts.
+fn call_converted<M: Replayable, X: Inputs, Y: ToDevice>(
     pass: &Pass,
     module: &RefCell<M>,
     inputs: &mut X::Own,

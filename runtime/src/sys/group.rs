@@ -5,38 +5,50 @@ use std::time::Duration;
 
 use torch_sys::C_tensor;
 
-use super::{Status, check};
+use super::{Exchange, Status, check, exit};
 use crate::error::{Error, ErrorKind, Result};
 
 type Text = *const c_char;
 
-unsafe extern "C" {
-    fn tt_store_connect(
-        host: Text,
-        port: u16,
-        serves: bool,
-        timeout_ms: i64,
-        out: &mut *mut c_void,
-    ) -> Status;
-    fn tt_store_set(store: *mut c_void, key: Text, value: Text) -> Status;
-    fn tt_store_get(store: *mut c_void, key: Text, value: &mut *mut c_char) -> Status;
-    fn tt_store_has(store: *mut c_void, key: Text, has: &mut bool) -> Status;
+/// Declares the bridge's functions. Without the feature they are absent, and no job is ever joined.
+macro_rules! distributed {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?;)*) => {
+        #[cfg(feature = "distributed")]
+        unsafe extern "C" {
+            $(fn $name($($argument: $type),*) $(-> $result)?;)*
+        }
+        $(
+            #[cfg(not(feature = "distributed"))]
+            unsafe fn $name($(_: $type),*) $(-> $result)? {
+                unreachable!("the feature `distributed` is off")
+            }
+        )*
+    };
+}
+
+type Handle = *mut c_void;
+
+distributed! {
+    fn tt_store_connect(host: Text, port: u16, serves: bool, timeout_ms: i64, out: &mut Handle) -> Status;
+    fn tt_store_set(store: Handle, key: Text, value: Text) -> Status;
+    fn tt_store_get(store: Handle, key: Text, value: &mut *mut c_char) -> Status;
+    fn tt_store_has(store: Handle, key: Text, has: &mut bool) -> Status;
     fn tt_group_join(
-        store: *mut c_void,
+        store: Handle,
         prefix: Text,
         interface: Text,
         rank: c_int,
         size: c_int,
         timeout_ms: i64,
-        out: &mut *mut c_void,
+        out: &mut Handle,
     ) -> Status;
-    fn tt_group_reduce(
-        group: *mut c_void,
-        tensors: *const *const C_tensor,
-        operations: *const ReduceOp,
-        count: usize,
-    ) -> Status;
-    fn tt_group_broadcast(group: *mut c_void, tensor: *const C_tensor, root: c_int) -> Status;
+    fn tt_group_free(group: Handle);
+    fn tt_group_all_reduce(group: Handle, tensor: *const C_tensor, how: Reduction, out: &mut Handle) -> Status;
+    fn tt_group_reduce(group: Handle, tensor: *const C_tensor, root: c_int, out: &mut Handle) -> Status;
+    fn tt_group_broadcast(group: Handle, tensor: *const C_tensor, root: c_int, out: &mut Handle) -> Status;
+    fn tt_group_pass(group: Handle, tensor: *const C_tensor, other: c_int, sends: bool) -> Status;
+    fn tt_work_wait(work: Handle, timeout_ms: i64, done: &mut bool) -> Status;
+    fn tt_work_free(work: Handle);
 }
 
 fn text(text: &str) -> Result<CString> {
@@ -49,7 +61,12 @@ fn milliseconds(timeout: Duration) -> i64 {
 }
 
 /// A connection to the job's key-value store, which lasts until the process ends.
-pub(crate) struct Store(*mut c_void);
+pub(crate) struct Store(Handle);
+
+// SAFETY: c10d's store takes a lock in each call.
+unsafe impl Send for Store {}
+// SAFETY: as above.
+unsafe impl Sync for Store {}
 
 impl Store {
     /// Connects to the store, and with `serves` starts it first.
@@ -88,20 +105,22 @@ impl Store {
     }
 }
 
-/// The numbers are those of `c10d::ReduceOp`.
-#[derive(Clone, Copy)]
+/// How the ranks' values of an element become one. The numbers are those of `c10d::ReduceOp`.
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub(crate) enum ReduceOp {
+pub(crate) enum Reduction {
     Sum = 0,
     Min = 3,
     Max = 4,
 }
 
-/// A connection to every other rank, which lasts until the process ends.
-pub(crate) struct Group(*mut c_void);
+/// A connection to every other rank of a group. Its calls take contiguous host tensors.
+pub(crate) struct Group(Handle);
 
-// SAFETY: a c10d backend may be used from any thread.
+// SAFETY: Gloo's process group queues its work under a lock.
 unsafe impl Send for Group {}
+// SAFETY: as above.
+unsafe impl Sync for Group {}
 
 impl Group {
     /// Meets the other ranks under `prefix` in `store`. An empty `interface` is the one that the
@@ -110,12 +129,12 @@ impl Group {
         store: &Store,
         prefix: &str,
         interface: &str,
-        (rank, size): (u16, u16),
+        (rank, size): (usize, usize),
         timeout: Duration,
     ) -> Result<Self> {
         let (prefix, interface, mut group) =
             (text(prefix)?, text(interface)?, std::ptr::null_mut());
-        let (rank, size, timeout) = (rank.into(), size.into(), milliseconds(timeout));
+        let (rank, size, timeout) = (rank as c_int, size as c_int, milliseconds(timeout));
         // SAFETY: the strings outlive the call, and the bridge writes a group unless it fails.
         check(unsafe {
             tt_group_join(
@@ -131,19 +150,66 @@ impl Group {
         Ok(Self(group))
     }
 
-    /// Replaces each contiguous host tensor with its reduction over the ranks.
-    pub fn reduce(&mut self, tensors: &[(tch::Tensor, ReduceOp)]) -> Result<()> {
-        let (pointers, operations): (Vec<_>, Vec<_>) =
-            tensors.iter().map(|(tensor, operation)| (tensor.as_ptr(), *operation)).unzip();
-        // SAFETY: the group is never freed, and both lists have that many items.
-        check(unsafe {
-            tt_group_reduce(self.0, pointers.as_ptr(), operations.as_ptr(), tensors.len())
-        })
+    /// Starts to replace `tensor` with its reduction over the ranks.
+    pub fn all_reduce(&self, tensor: &tch::Tensor, how: Reduction) -> Result<Work> {
+        let mut work = Work(std::ptr::null_mut());
+        // SAFETY: the group and the tensor are live, and the bridge writes a work unless it fails.
+        check(unsafe { tt_group_all_reduce(self.0, tensor.as_ptr(), how, &mut work.0) })?;
+        Ok(work)
     }
 
-    /// Replaces a contiguous host tensor with that of rank `root`.
-    pub fn broadcast(&mut self, tensor: &tch::Tensor, root: usize) -> Result<()> {
-        // SAFETY: the group is never freed, and the pointer is to a live tensor.
-        check(unsafe { tt_group_broadcast(self.0, tensor.as_ptr(), root as c_int) })
+    /// Starts an exchange. A sum leaves any contents on the ranks that do not get it.
+    pub fn start(&self, tensor: &tch::Tensor, exchange: Exchange) -> Result<Work> {
+        let (mut work, pointer) = (Work(std::ptr::null_mut()), tensor.as_ptr());
+        // SAFETY: as in `all_reduce`.
+        check(unsafe {
+            match exchange {
+                Exchange::Sum => return self.all_reduce(tensor, Reduction::Sum),
+                Exchange::SumTo(root) => tt_group_reduce(self.0, pointer, root as _, &mut work.0),
+                Exchange::From(root) => tt_group_broadcast(self.0, pointer, root as _, &mut work.0),
+            }
+        })?;
+        Ok(work)
+    }
+
+    /// Gives `tensor` on the rank `to` the value that it has on `from`. Only those two call it.
+    pub fn pass(&self, tensor: &tch::Tensor, [from, to]: [usize; 2], own: usize) -> Result<()> {
+        let other = if own == from { to } else { from };
+        // SAFETY: the group and the tensor are live.
+        check(unsafe { tt_group_pass(self.0, tensor.as_ptr(), other as c_int, own == from) })
+    }
+}
+
+impl Drop for Group {
+    // That waits for its work, which fails once another rank has closed its end.
+    fn drop(&mut self) {
+        let (group, running) = (self.0.expose_provenance(), exit::Running::new());
+        let _ = std::thread::Builder::new().spawn(move || {
+            // SAFETY: the group is owned, and freed only here.
+            unsafe { tt_group_free(std::ptr::with_exposed_provenance_mut(group)) };
+            drop(running);
+        });
+    }
+}
+
+/// An exchange that has been started.
+pub(crate) struct Work(Handle);
+
+// SAFETY: any thread may wait for a work or free it.
+unsafe impl Send for Work {}
+
+impl Work {
+    /// Whether it has ended within `time`.
+    pub fn wait(&self, time: Duration) -> Result<bool> {
+        let mut done = false;
+        // SAFETY: the work is owned.
+        check(unsafe { tt_work_wait(self.0, milliseconds(time), &mut done) }).map(|()| done)
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        // SAFETY: the work is null or owned, and freed only here.
+        unsafe { tt_work_free(self.0) }
     }
 }

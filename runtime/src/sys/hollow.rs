@@ -1,4 +1,4 @@
-//! Hollow tensors: host tensors that have a shape and a dtype, and no memory.
+//! Hollow tensors: tensors that have a shape and a dtype, and no memory.
 //!
 //! Their storage has an [`Origin`] in its place, which can make the values. Views and `detach` work as on
 //! any tensor, and a kernel that asks for the elements fails.
@@ -16,7 +16,7 @@ use super::inspect::{Id, TensorMeta, inspect};
 use super::medium::Medium;
 use super::note::Note;
 use super::{Status, check, new_tensor};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
     fn tt_hollow(
@@ -25,6 +25,12 @@ unsafe extern "C" {
         release: unsafe extern "C" fn(*mut c_void),
         refusal: *const c_char,
         out: *mut *mut C_tensor,
+    ) -> Status;
+    fn tt_hollow_out(
+        tensor: Id,
+        origin: *mut c_void,
+        release: unsafe extern "C" fn(*mut c_void),
+        refusal: *const c_char,
     ) -> Status;
     fn tt_origin(tensor: Id) -> *mut c_void;
     fn tt_fill_hollow(tensor: Id, values: *const C_tensor) -> Status;
@@ -53,6 +59,40 @@ pub(crate) trait Origin: Send + Sync {
     fn open(&self) -> Result<Option<Run>> {
         Ok(None)
     }
+
+    /// A number that another process's origin shares if it gives the same values.
+    fn fingerprint(&self) -> Option<u64> {
+        None
+    }
+
+    /// Why it has none to give, if they are with another rank or replica.
+    fn elsewhere(&self) -> Option<&'static CStr> {
+        None
+    }
+}
+
+/// The origin of a tensor whose values another rank or replica has. The text is the error for reading it.
+pub(crate) struct Elsewhere(pub &'static CStr);
+
+impl Elsewhere {
+    pub const RANK: Self = Self(
+        c"the tensor is sharded, and another rank has its values: save with `World::save`, run the model \
+        with `infer`, or get all of it with `whole_model`",
+    );
+
+    pub fn refusal(&self) -> Error {
+        Error::new(ErrorKind::Invalid, self.0.to_string_lossy())
+    }
+}
+
+impl Origin for Elsewhere {
+    fn values(&self) -> Result<Tensor> {
+        Err(self.refusal())
+    }
+
+    fn elsewhere(&self) -> Option<&'static CStr> {
+        Some(self.0)
+    }
 }
 
 /// A file that tensors rest in.
@@ -74,21 +114,35 @@ pub(crate) struct Run {
 /// Held while a storage's origin is read, replaced or freed.
 static ORIGINS: Mutex<()> = Mutex::new(());
 
-/// A hollow vector of bytes.
-fn storage(bytes: usize, origin: Arc<dyn Origin>) -> Result<Tensor> {
-    unsafe extern "C" fn release(origin: *mut c_void) {
-        // SAFETY: the bridge passes the pointer from `Box::into_raw` below, once.
-        drop(unsafe { Box::from_raw(origin.cast::<Arc<dyn Origin>>()) });
-    }
-    let origin = Box::into_raw(Box::new(origin)).cast();
-    // SAFETY: the bridge owns `origin` from here on, and writes a new tensor unless it fails.
-    unsafe { new_tensor(|out| tt_hollow(bytes, origin, release, REFUSAL.as_ptr(), out)) }
+unsafe extern "C" fn release(origin: *mut c_void) {
+    // SAFETY: the bridge passes the pointer from `Box::into_raw` in `boxed`, once.
+    drop(unsafe { Box::from_raw(origin.cast::<Arc<dyn Origin>>()) });
 }
 
-/// A dense hollow tensor.
+/// The origin and its refusal, as the bridge takes them.
+fn boxed(origin: Arc<dyn Origin>) -> (*mut c_void, *const c_char) {
+    let refusal = origin.elsewhere().unwrap_or(REFUSAL).as_ptr();
+    (Box::into_raw(Box::new(origin)).cast(), refusal)
+}
+
+/// A hollow vector of bytes on the host.
+fn storage(bytes: usize, origin: Arc<dyn Origin>) -> Result<Tensor> {
+    let (origin, refusal) = boxed(origin);
+    // SAFETY: the bridge owns `origin` from here on, and writes a new tensor unless it fails.
+    unsafe { new_tensor(|out| tt_hollow(bytes, origin, release, refusal, out)) }
+}
+
+/// A dense hollow tensor on the host.
 pub(crate) fn new(like: &TensorMeta<'_>, kind: Kind, origin: Arc<dyn Origin>) -> Result<Tensor> {
     let bytes = Form::Like(like).elements().saturating_mul(kind.elt_size_in_bytes());
     lay_out(&storage(bytes, origin)?, kind, like, 0)
+}
+
+/// The same in row-major order.
+pub(crate) fn sized(sizes: &[i64], kind: Kind, origin: Arc<dyn Origin>) -> Result<Tensor> {
+    let elements = Form::RowMajor(sizes).elements();
+    let all = storage(elements.saturating_mul(kind.elt_size_in_bytes()), origin)?;
+    Ok(inspect(&all)?.alias(kind, 0, elements)?.f_view(sizes)?.f_data()?)
 }
 
 /// A tensor on the storage of `all`, with the sizes and strides of `like`. It is no view to autograd.
@@ -128,7 +182,20 @@ impl TensorMeta<'_> {
         self.origin().or_else(noted).filter(|origin| origin.file().is_some() && self.is_whole())
     }
 
-    /// Gives a hollow storage the memory of `values`, for good.
+    /// Whether another rank or replica has its values.
+    pub fn is_elsewhere(&self) -> bool {
+        self.origin().is_some_and(|origin| origin.elsewhere().is_some())
+    }
+
+    /// Frees the memory of the storage, and so makes all tensors on it hollow.
+    pub fn hollow_out(&self, origin: Arc<dyn Origin>) -> Result<()> {
+        assert!(self.strided && !self.hollow);
+        let (origin, refusal) = boxed(origin);
+        // SAFETY: `id` is the address of the borrowed tensor's `TensorImpl`, and the bridge owns `origin`.
+        check(unsafe { tt_hollow_out(self.id, origin, release, refusal) })
+    }
+
+    /// Gives a hollow storage the memory of `values`, which is on its device.
     pub fn fill(&self, values: &Tensor) -> Result<()> {
         // The origin is dropped after the lock, since its own tensors may be hollow.
         let _origin = self.origin();

@@ -133,13 +133,21 @@ const KINDS: [Option<Kind>; 27] = {
 };
 
 /// `kind` as a `c10::ScalarType`, or -1, which libtorch refuses.
-pub(super) fn scalar_type(kind: Kind) -> i8 {
+pub(crate) fn scalar_type(kind: Kind) -> i8 {
     // The first sixteen are declared in libtorch's order.
     let guess = kind as usize;
     if KINDS.get(guess) == Some(&Some(kind)) {
         return guess as i8;
     }
     KINDS.iter().position(|&known| known == Some(kind)).map_or(-1, |position| position as i8)
+}
+
+/// The other way.
+#[inline]
+pub(crate) fn kind_of(number: i8) -> Result<Kind> {
+    KINDS.get(number as usize).copied().flatten().ok_or_else(|| {
+        Error::new(ErrorKind::DType, format!("tch has no name for libtorch's dtype {number}"))
+    })
 }
 
 /// Reads `tensor`'s metadata in one call.
@@ -214,10 +222,7 @@ impl<'a> TensorMeta<'a> {
 
     #[inline]
     pub fn kind(&self) -> Result<Kind> {
-        KINDS.get(self.scalar_type as usize).copied().flatten().ok_or_else(|| {
-            let number = self.scalar_type;
-            Error::new(ErrorKind::DType, format!("tch has no name for libtorch's dtype {number}"))
-        })
+        kind_of(self.scalar_type)
     }
 
     /// The physical device: every CPU tensor answers `cpu:0`.

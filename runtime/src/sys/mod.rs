@@ -22,13 +22,13 @@ pub(crate) mod exit;
 mod few_rows;
 pub(crate) mod fused;
 pub(crate) mod generator;
-#[cfg(feature = "distributed")]
 pub(crate) mod group;
 pub(crate) mod hollow;
 pub(crate) mod inspect;
 pub(crate) mod many_rows;
 pub(crate) mod mapping;
 pub(crate) mod medium;
+pub(crate) mod nccl;
 pub(crate) mod node;
 pub(crate) mod note;
 pub(crate) mod number;
@@ -100,6 +100,17 @@ unsafe fn new_tensor(
     check(make(&raw mut tensor))?;
     // SAFETY: by the caller's guarantee; tch frees it with `delete`.
     Ok(unsafe { tch::Tensor::from_ptr(tensor) })
+}
+
+/// What the members of a group do with a tensor that each has, in place.
+#[derive(Clone, Copy)]
+pub(crate) enum Exchange {
+    /// Each gets the sum.
+    Sum,
+    /// The member of this number gets the sum.
+    SumTo(usize),
+    /// Each gets this member's.
+    From(usize),
 }
 
 /// A `c10::Device`.

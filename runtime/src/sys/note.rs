@@ -10,17 +10,16 @@ use torch_sys::C_tensor;
 
 use super::hollow::Origin;
 use super::inspect::{TensorMeta, inspect};
-use super::{Status, check};
+use super::node::tt_rebind;
+use super::{Status, answer, check};
 use crate::error::{Error, ErrorKind, Result};
-
-type Callback = unsafe extern "C" fn(*const c_void);
 
 unsafe extern "C" {
     fn tt_attach_note(
         tensor: *const C_tensor,
         value: *const c_void,
-        on_gradient: Callback,
-        release: Callback,
+        on_gradient: unsafe extern "C" fn(*const c_void, *mut C_tensor) -> Status,
+        release: unsafe extern "C" fn(*const c_void),
         held: &mut *const c_void,
     ) -> Status;
 }
@@ -40,6 +39,21 @@ pub(crate) struct Note {
     unrounded: Mutex<Option<tch::Tensor>>,
     /// The file that it was loaded from, and its version then.
     source: Mutex<Option<(Arc<dyn Origin>, u32)>>,
+    /// What takes its gradient from a backward pass, and the number that that knows it by.
+    taker: Mutex<Option<(Arc<dyn GradientTaker>, usize)>>,
+    /// Set if it is one of the tensors that are divided over ranks.
+    holders: Mutex<Option<Arc<dyn Holders>>>,
+}
+
+/// Gets gradients during a backward pass, each as soon as it is complete.
+pub(crate) trait GradientTaker: Send + Sync {
+    fn take(&self, number: usize, gradient: tch::Tensor) -> Result<()>;
+}
+
+/// The ranks that a model's tensors are divided over.
+pub(crate) trait Holders: Send + Sync {
+    /// The sums of `values` over the ranks that hold one copy of the model. All ranks must make this `call`.
+    fn sum(&self, call: &str, values: [f64; 2]) -> Result<[f64; 2]>;
 }
 
 /// What data parallelism has made of a parameter's gradient.
@@ -110,6 +124,18 @@ impl Note {
         Err(Error::new(ErrorKind::Invalid, message))
     }
 
+    pub fn set_taker(&self, taker: Option<(Arc<dyn GradientTaker>, usize)>) {
+        *self.taker.lock().unwrap_or_else(PoisonError::into_inner) = taker;
+    }
+
+    pub fn holders(&self) -> Option<Arc<dyn Holders>> {
+        self.holders.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn set_holders(&self, holders: Arc<dyn Holders>) {
+        *self.holders.lock().unwrap_or_else(PoisonError::into_inner) = Some(holders);
+    }
+
     pub(super) fn unrounded(&self) -> MutexGuard<'_, Option<tch::Tensor>> {
         self.unrounded.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -159,9 +185,21 @@ pub(crate) fn mark_copy(
 }
 
 fn attach(tensor: &tch::Tensor, note: Note) -> Result<&Note> {
-    unsafe extern "C" fn on_gradient(note: *const c_void) {
+    unsafe extern "C" fn on_gradient(note: *const c_void, slot: *mut C_tensor) -> Status {
         // SAFETY: the bridge passes the pointer from `Arc::into_raw` below, whose count it holds.
-        ManuallyDrop::new(unsafe { Arc::from_raw(note.cast::<Note>()) }).on_gradient();
+        let note = ManuallyDrop::new(unsafe { Arc::from_raw(note.cast::<Note>()) });
+        note.on_gradient();
+        let taker = note.taker.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        answer(|| {
+            let Some((taker, number)) = taker else { return Ok(()) };
+            // SAFETY: `slot` is the tensor's gradient, whose lock autograd holds.
+            let gradient = unsafe {
+                let gradient = tch::Tensor::clone_from_ptr(slot);
+                tt_rebind(slot, tch::Tensor::new().as_ptr());
+                gradient
+            };
+            taker.take(number, gradient)
+        })
     }
     unsafe extern "C" fn release(note: *const c_void) {
         // SAFETY: the bridge passes that pointer here once.

@@ -19,10 +19,13 @@ unsafe extern "C" {
     ) -> Status;
     safe fn tt_stream(device: RawDevice, pooled: bool, out: &mut Stream) -> Status;
     safe fn tt_stream_exchange(stream: &mut Stream) -> Status;
+    safe fn tt_stream_native(stream: &Stream, out: &mut *mut c_void) -> Status;
     fn tt_record_stream(tensor: *const C_tensor, stream: &Stream) -> Status;
     safe fn tt_current_card(index: &mut i8) -> Status;
     safe fn tt_set_current_card(device: RawDevice) -> Status;
     safe fn tt_event_record(stream: &Stream, out: &mut *mut c_void) -> Status;
+    fn tt_event_block(event: *const c_void, stream: &Stream) -> Status;
+    fn tt_event_query(event: *const c_void, passed: &mut bool) -> Status;
     fn tt_event_wait(event: *const c_void) -> Status;
     fn tt_event_free(event: *mut c_void) -> Status;
 }
@@ -43,6 +46,8 @@ pub(crate) struct Stream {
     device: RawDevice,
 }
 assert_layout!(Stream: 16, device: 8);
+
+type ForEachCard = [OnceLock<Stream>; AnyDevice::MAX_INDEX + 1];
 
 impl Stream {
     fn get(card: usize, pooled: bool) -> Result<Self> {
@@ -65,12 +70,37 @@ impl Stream {
     /// The stream for copies to `card` that overlap its other work. There is one for the process,
     /// because libtorch caches freed memory for each stream apart.
     pub fn for_copies(card: usize) -> Result<Self> {
-        static STREAMS: [OnceLock<Stream>; AnyDevice::MAX_INDEX + 1] =
-            [const { OnceLock::new() }; _];
-        match STREAMS.get(card).and_then(OnceLock::get) {
+        static STREAMS: ForEachCard = [const { OnceLock::new() }; _];
+        Self::kept_in(&STREAMS, card)
+    }
+
+    /// The same for exchanges between cards. Those of different groups must not overtake each other.
+    pub fn for_exchanges(card: usize) -> Result<Self> {
+        static STREAMS: ForEachCard = [const { OnceLock::new() }; _];
+        Self::kept_in(&STREAMS, card)
+    }
+
+    fn kept_in(streams: &ForEachCard, card: usize) -> Result<Self> {
+        match streams.get(card).and_then(OnceLock::get) {
             Some(&stream) => Ok(stream),
-            None => Self::get(card, true).map(|stream| *STREAMS[card].get_or_init(|| stream)),
+            None => Self::get(card, true).map(|stream| *streams[card].get_or_init(|| stream)),
         }
+    }
+
+    pub fn card(self) -> usize {
+        self.device.index as usize
+    }
+
+    /// Its `cudaStream_t`.
+    pub(super) fn native(self) -> Result<*mut c_void> {
+        let mut handle = ptr::null_mut();
+        check(tt_stream_native(&self, &mut handle)).map(|()| handle)
+    }
+
+    /// Holds back the work that is queued from now on, until `event` has passed. The host goes on.
+    pub fn follow(self, event: &Event) -> Result<()> {
+        // SAFETY: the pointer is to the event that `event` owns.
+        check(unsafe { tt_event_block(event.0, &self) })
     }
 
     /// Makes this the calling thread's current stream on its card, until the result is dropped.
@@ -113,6 +143,13 @@ pub(crate) struct Event(*mut c_void);
 unsafe impl Send for Event {}
 
 impl Event {
+    /// Whether the stream has passed the point.
+    pub fn has_passed(&self) -> Result<bool> {
+        let mut passed = false;
+        // SAFETY: the pointer is to the event that `self` owns.
+        check(unsafe { tt_event_query(self.0, &mut passed) }).map(|()| passed)
+    }
+
     /// Blocks until the stream has passed the point.
     pub fn wait(self) -> Result<()> {
         // SAFETY: the pointer is to the event that `self` owns.

@@ -1,8 +1,9 @@
 //! Copies [hollow](crate::sys::hollow) tensors: straight from their files where that can be done, and else
 //! through host memory, one at a time.
 
-use std::sync::Arc;
+use std::{hash::BuildHasher, sync::Arc};
 
+use rustc_hash::FxBuildHasher;
 use tch::Kind;
 
 use super::batch::{self, Job, Tensors};
@@ -105,6 +106,15 @@ impl Origin for Slice {
 
     fn steps(&self) -> usize {
         self.whole.steps() + 1
+    }
+
+    fn fingerprint(&self) -> Option<u64> {
+        Some(FxBuildHasher.hash_one((
+            self.whole.fingerprint()?,
+            self.offset,
+            self.elements,
+            self.from,
+        )))
     }
 
     fn file(&self) -> Option<&dyn InFile> {

@@ -41,5 +41,6 @@ pub(crate) use overwrite::{
 };
 pub(crate) use packing::allocate;
 pub(crate) use request::{Copying, Request, RequestPolicy, Route, Transfer};
+pub(crate) use ring::InFlight;
 pub(crate) use values::{host_values, transfer, transfer_each};
 pub(crate) use views::view_like;

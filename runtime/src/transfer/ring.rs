@@ -1,5 +1,7 @@
 //! The copies that one transfer has in flight, and the pinned buffers that they use in turn.
 
+use std::cell::RefCell;
+
 use crate::error::Result;
 use crate::sys::stream::{Event, Stream};
 use crate::sys::tensors;
@@ -19,6 +21,40 @@ pub(super) struct Ring {
     pub lean: bool,
 }
 
+thread_local! {
+    /// Set while transfers need not wait.
+    static LEFT_RUNNING: RefCell<Option<Vec<Ring>>> = const { RefCell::new(None) };
+}
+
+/// The pinned buffers of transfers that cards may still be reading.
+#[derive(Default)]
+pub(crate) struct InFlight(Vec<Ring>);
+
+impl InFlight {
+    /// Runs `transfers` with no wait at their end, so their results are for the current streams alone. It
+    /// takes the place of the earlier ones.
+    pub fn add<T>(&mut self, transfers: impl FnOnce() -> T) -> T {
+        struct Collect<'a>(&'a mut InFlight, Option<Vec<Ring>>);
+        impl Drop for Collect<'_> {
+            fn drop(&mut self) {
+                self.0.0 = LEFT_RUNNING.replace(self.1.take()).unwrap_or_default();
+            }
+        }
+        *self = Self::default();
+        let _collect = Collect(self, LEFT_RUNNING.replace(Some(Vec::new())));
+        transfers()
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        let events =
+            self.0.iter_mut().flat_map(|ring| &mut ring.in_use_until).flat_map(std::mem::take);
+        // After a failure a card reads nothing more.
+        events.filter(|event| event.has_passed() == Ok(false)).for_each(|event| drop(event.wait()));
+    }
+}
+
 /// The use of one buffer.
 #[derive(Clone, Copy)]
 pub(super) struct Turn(usize);
@@ -28,6 +64,10 @@ impl Ring {
     pub fn run<T>(transfer: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let mut ring = Self::default();
         let outcome = transfer(&mut ring);
+        if outcome.is_ok() && LEFT_RUNNING.with_borrow(Option::is_some) {
+            LEFT_RUNNING.with_borrow_mut(|rings| rings.get_or_insert_default().push(ring));
+            return outcome;
+        }
         let waits = ring.streams.iter().map(|stream| stream.mark()?.wait());
         let finished = waits.fold(Ok(()), Result::and);
         outcome.and_then(|value| finished.map(|()| value))

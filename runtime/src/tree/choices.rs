@@ -7,6 +7,7 @@ use tch::Kind;
 use super::{Node, NodeMut, Path, Rebuild, Tree, each_node_mut, walks};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::inspect::Id;
 use crate::transfer::Lookahead;
 
 /// By default, a stage is a plain call.
@@ -17,7 +18,24 @@ pub struct Choices {
     /// The dtype that it computes in, if not its weights'.
     pub(crate) arithmetic: Option<Kind>,
     pub(crate) site: Option<Site>,
+    /// On a replica, if its weights are sharded.
+    pub(crate) gather: Option<Arc<dyn Gather>>,
 }
+
+/// Has a stage's sharded weights in memory while it runs.
+pub(crate) trait Gather: Send + Sync + std::fmt::Debug {
+    /// Brings them here. They stay until they are released and another stage wants its own.
+    fn hold(&self) -> Result<Regather>;
+
+    /// Follows each `hold`, also one that has failed.
+    fn release(&self);
+
+    /// Whether the memory of `storage` goes with them.
+    fn empties(&self, storage: Id) -> bool;
+}
+
+/// Brings them here again for the backward pass.
+pub(crate) type Regather = Box<dyn Fn() -> Result<()> + Send>;
 
 /// Where a plan has a stage run. Any of its tensors that are elsewhere are fetched for each call.
 #[derive(Clone, Debug)]
@@ -48,7 +66,7 @@ impl<M> Tree<M> for Choices {
 
 impl Rebuild<Self> for Choices {
     fn rebuild(source: &Self, at: &Path<'_>, cx: super::Context<'_>) -> Result<Self> {
-        Ok(Self { site: cx.policy.site(source.site.as_ref(), at, cx), ..*source })
+        Ok(Self { site: cx.policy.site(source.site.as_ref(), at, cx), ..source.clone() })
     }
 }
 

@@ -1,0 +1,108 @@
+//! Takes one replica's gradients as its backward pass makes them, and hands on each bucket that is complete.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tch::Tensor;
+
+use super::gathering::Gathering;
+use super::replicas::ShardSize;
+use super::summation::Summation;
+use super::sums::Sum;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::note::{GradientTaker, Note};
+
+pub(super) struct Delivery {
+    summation: Arc<Summation>,
+    gathering: Option<Arc<Gathering>>,
+    part: ShardSize,
+    /// The gradients are those of the sum over items, divided by this.
+    unit: f64,
+    state: Mutex<State>,
+}
+
+struct State {
+    gradients: Vec<Option<Tensor>>,
+    /// Whether each has come, once that is known.
+    used: Vec<Option<bool>>,
+    /// For each bucket, how many it still waits for.
+    missing: Vec<usize>,
+}
+
+impl Delivery {
+    pub fn new(
+        summation: &Arc<Summation>,
+        gathering: Option<Arc<Gathering>>,
+        part: ShardSize,
+        unit: f64,
+    ) -> Arc<Self> {
+        let buckets = &summation.buckets;
+        let state = Mutex::new(State {
+            gradients: buckets.of.iter().map(|_| None).collect(),
+            used: vec![None; buckets.of.len()],
+            missing: buckets.all.iter().map(|(_, bucket)| bucket.members.len()).collect(),
+        });
+        Arc::new(Self { summation: Arc::clone(summation), gathering, part, unit, state })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `backward` while this takes the gradients of the trainable `leaves`.
+    pub fn during(
+        self: &Arc<Self>,
+        leaves: &[&Tensor],
+        backward: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let notes = leaves.iter().map(|leaf| Note::of(leaf)).collect::<Result<Vec<_>>>()?;
+        let taker: Arc<dyn GradientTaker> = self.clone();
+        (0..).zip(&notes).for_each(|(number, note)| note.set_taker(Some((taker.clone(), number))));
+        let outcome = backward();
+        notes.iter().for_each(|note| note.set_taker(None));
+        outcome
+    }
+
+    /// Stops waiting for the gradients that will not come, of which `is_absent` tells.
+    pub fn give_up_on(&self, is_absent: impl Fn(usize) -> bool) -> Result<()> {
+        let open = |&number: &usize| self.state().used[number].is_none() && is_absent(number);
+        let mut numbers = (0..self.summation.buckets.of.len()).rev().filter(open);
+        numbers.try_for_each(|number| self.settle(number, None))
+    }
+
+    /// Whether the loss has reached each trainable parameter.
+    pub fn used(&self) -> Vec<bool> {
+        self.state().used.iter().map(|used| *used == Some(true)).collect()
+    }
+
+    fn settle(&self, number: usize, gradient: Option<Tensor>) -> Result<()> {
+        let (mut state, index) = (self.state(), self.summation.buckets.of[number]);
+        if state.used[number].replace(gradient.is_some()).is_some() {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "a parameter got its gradient in two backward passes",
+            ));
+        }
+        state.gradients[number] = gradient;
+        state.missing[index] -= 1;
+        if state.missing[index] > 0 {
+            return Ok(());
+        }
+        let ((route, bucket), devices) =
+            (&self.summation.buckets.all[index], &self.summation.setting.devices);
+        let gradients = Vec::from_iter(
+            bucket.members.iter().map(|member| state.gradients[member.number].take()),
+        );
+        drop(state);
+        let device = if route.pinned { route.device } else { devices[self.part.replica] };
+        let vector = gradients.iter().any(Option::is_some).then(|| bucket.pack(gradients, device));
+        let sum = vector.transpose()?.map(|vector| Sum { vector, unit: self.unit });
+        self.summation.deliver(self.part.replica, self.part.of.min(devices.len()), index, sum)?;
+        self.gathering.as_ref().map_or(Ok(()), |gathering| gathering.go_on())
+    }
+}
+
+impl GradientTaker for Delivery {
+    fn take(&self, number: usize, gradient: Tensor) -> Result<()> {
+        self.settle(number, Some(gradient))
+    }
+}

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, net::TcpListener};
 
 use tempfile::NamedTempFile;
-use typetorch::World;
+use typetorch::{AnyDevice, World};
 use typetorch_tests::commands::succeed;
 
 const FOLDER: &str = "TYPETORCH_TEST_RANK_FOLDER";
@@ -32,9 +32,17 @@ impl Running {
     }
 
     #[track_caller]
-    pub fn assert_passes(mut self) {
+    pub fn assert_passes(self) {
+        self.messages();
+    }
+
+    /// What it wrote to standard error. It must pass.
+    #[track_caller]
+    pub fn messages(mut self) -> String {
         let passed = self.child.wait().unwrap().success();
-        assert!(passed, "{}", String::from_utf8_lossy(&fs::read(&self.messages).unwrap()));
+        let messages = String::from_utf8_lossy(&fs::read(&self.messages).unwrap()).into_owned();
+        assert!(passed, "{messages}");
+        messages
     }
 }
 
@@ -92,28 +100,60 @@ pub fn two_launchers(folder: &Path) {
         .for_each(Running::assert_passes);
 }
 
-/// Starts two ranks with no launcher, which would end one as soon as the other died.
-pub fn by_hand(folder: &Path) -> [Running; 2] {
+/// Starts ranks with no launcher, which would end one as soon as another died. Each `machine` of them is
+/// told that it shares one.
+pub fn by_hand_with(
+    folder: &Path,
+    size: usize,
+    machine: usize,
+    variables: &[(&str, &str)],
+) -> Vec<Running> {
     let port = free_port();
-    ["0", "1"].map(|rank| {
+    let start = |rank: usize| {
         let mut command = Command::new(env::current_exe().unwrap());
+        let numbers =
+            [("RANK", rank), ("LOCAL_RANK", rank % machine), ("LOCAL_WORLD_SIZE", machine)];
+        command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+        command
+            .env("WORLD_SIZE", format!(" {size} "))
+            .env("SIM_CUDA_DEVICES", size.max(3).to_string());
         command.envs([
-            ("RANK", rank),
-            ("WORLD_SIZE", " 2 "),
             ("MASTER_ADDR", "127.0.0.1"),
             ("MASTER_PORT", &port),
+            ("OMP_NUM_THREADS", "1"),
         ]);
-        Running::start(as_rank(&mut command, folder))
-    })
+        Running::start(as_rank(command.envs(variables.iter().copied()), folder))
+    };
+    (0..size).map(start).collect()
 }
 
-/// Runs `body` in two ranks, both of which must pass.
-pub fn in_two_ranks(body: impl FnOnce(&World, &Path)) {
-    match rank_folder() {
-        Some(folder) => body(&World::join_with_timeout(Duration::from_secs(60)).unwrap(), &folder),
-        None => {
-            let folder = tempfile::tempdir().unwrap();
-            by_hand(folder.path()).into_iter().for_each(Running::assert_passes);
-        }
+pub fn by_hand(folder: &Path) -> [Running; 2] {
+    by_hand_with(folder, 2, 2, &[]).try_into().ok().unwrap()
+}
+
+/// Runs `body` in ranks that must all pass, and returns their messages.
+pub fn in_ranks(
+    [size, machine]: [usize; 2],
+    variables: &[(&str, &str)],
+    body: impl FnOnce(&World, &Path),
+) -> Vec<String> {
+    if let Some(folder) = rank_folder() {
+        body(&World::join_with_timeout(Duration::from_secs(60)).unwrap(), &folder);
+        return Vec::new();
     }
+    let folder = tempfile::tempdir().unwrap();
+    by_hand_with(folder.path(), size, machine, variables)
+        .into_iter()
+        .map(Running::messages)
+        .collect()
+}
+
+pub fn in_two_ranks(body: impl FnOnce(&World, &Path)) {
+    in_ranks([2, 2], &[], body);
+}
+
+/// A card for this rank, which is its own if there are enough. With none, the CPU.
+pub fn own_device(world: &World) -> AnyDevice {
+    let cards = typetorch_tests::cards();
+    world.rank().checked_rem(cards.len()).map_or(AnyDevice::Cpu(0), |card| cards[card])
 }

@@ -28,6 +28,7 @@ struct Design {
     /// The last weight is used twice.
     tied: bool,
     mean: bool,
+    bucket_bytes: usize,
 }
 
 impl Design {
@@ -153,7 +154,9 @@ fn close(found: &Tensor, expected: &Tensor, tolerance: f64) -> bool {
 
 fn check(design: &Design, devices: &[AnyDevice], calls: &[Call]) -> Result<(), TestCaseError> {
     let (world, folder) = (World::join()?, tempfile::tempdir()?);
-    let mut parallel = DataParallel::new(design.build(world.rank(), world.rank()), devices)?;
+    let options = ParallelOptions::new().bucket_size(design.bucket_bytes);
+    let mut parallel =
+        DataParallel::new_with(design.build(world.rank(), world.rank()), devices, &options)?;
     let sgd = Sgd::builder(0.05).momentum(0.5);
     let (net, mut optimizer) = (design.build(0, 0), sgd.build(parallel.model())?);
     let frozen = vec![false; net.weights.len()];
@@ -261,10 +264,12 @@ fn check(design: &Design, devices: &[AnyDevice], calls: &[Call]) -> Result<(), T
 fn run(cases: u32) {
     let kinds = [Kind::Double, Kind::Double, Kind::Double, Kind::Float, Kind::Half, Kind::BFloat16];
     let weights = prop::collection::vec((prop::sample::select(kinds.to_vec()), 0..4u8), 1..4);
-    let design = (weights, any::<bool>(), any::<bool>()).prop_map(|(weights, tied, mean)| Design {
+    let design = (weights, any::<bool>(), any::<bool>(), prop::sample::select(&[0, 256, 1 << 20]));
+    let design = design.prop_map(|(weights, tied, mean, bucket_bytes)| Design {
         weights,
         tied,
         mean,
+        bucket_bytes,
     });
     let devices = prop::collection::vec(prop::sample::select(devices_but_mps()), 1..4);
     let strategy = (design, devices, prop::collection::vec(calls(), 1..16));

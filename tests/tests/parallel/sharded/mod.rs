@@ -1,0 +1,8 @@
+//! Models that are divided over replicas or ranks.
+
+mod memory;
+mod model;
+mod precision;
+mod property;
+mod refusals;
+mod saving;

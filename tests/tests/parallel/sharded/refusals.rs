@@ -1,0 +1,100 @@
+//! What a sharded model cannot do is an error, and never a part of the answer.
+
+use typetorch::nn::Linear;
+use typetorch::optim::AdamW;
+use typetorch::prelude::*;
+
+use super::model::{IN_ORDER, loss, net, rows, stage_by_stage};
+use crate::launch::{in_ranks, in_two_ranks};
+use crate::model::cpus;
+
+#[track_caller]
+fn assert_says<T>(outcome: typetorch::Result<T>, text: &str) {
+    let error = outcome.err().expect("an error").to_string();
+    assert!(error.contains(text), "{error}");
+}
+
+#[test]
+fn one_rank_cannot_save_copy_or_step_what_it_does_not_have() {
+    in_two_ranks(|_, folder| {
+        let mut parallel = DataParallel::new_with(net(0), cpus(1), &stage_by_stage()).unwrap();
+        let mut optimizer = AdamW::new(parallel.model(), 0.05).unwrap();
+        parallel.step(&mut optimizer, &rows(0, 4), loss).unwrap();
+        let path = folder.join("part.safetensors");
+        assert_says(parallel.model().save(&path), "save with `World::save`");
+        assert_says(optimizer.save(&path), "save with `World::save`");
+        assert!(!path.exists());
+        assert_says(parallel.model().to_device(Cpu), "`whole_model`");
+
+        let mut whole = parallel.whole_model(Cpu).unwrap();
+        whole.loss(&rows(0, 4), &IN_ORDER).unwrap().backward();
+        assert_says(optimizer.step(&mut whole), "is on another rank");
+        assert_says(
+            DataParallel::new_with(parallel.into_model(), cpus(1), &stage_by_stage()),
+            "another rank has",
+        );
+    });
+}
+
+#[test]
+fn a_stages_weight_cannot_be_read_outside_it_and_the_ranks_go_on() {
+    in_two_ranks(|_, _| {
+        let mut parallel = DataParallel::new_with(net(0), cpus(1), &stage_by_stage()).unwrap();
+        let penalised = parallel.backward(&rows(0, 4), |_, net, x| {
+            let squares = net
+                .flatten_parameters()
+                .iter()
+                .map(|weight| weight.cast::<f64>().square().sum().item())
+                .sum::<f64>();
+            Ok(Loss::mean(net.loss(&x, &IN_ORDER)? + squares, 4))
+        });
+        assert_says(penalised, "only while its stage runs");
+        assert!(parallel.backward(&rows(0, 4), loss).unwrap() > 0.0);
+    });
+}
+
+#[test]
+fn ranks_in_a_step_and_in_inference_are_told_so() {
+    in_two_ranks(|world, _| {
+        let mut parallel = DataParallel::new_with(net(0), cpus(1), &stage_by_stage()).unwrap();
+        let before = parallel.backward(&rows(0, 4), loss).unwrap();
+        let outcome = match world.rank() {
+            0 => parallel.infer(&rows(0, 4), |_, net, x| net.forward(&x, &IN_ORDER)).map(drop),
+            _ => parallel.backward(&rows(0, 4), loss).map(drop),
+        };
+        assert_says(outcome, "rank 0 is in `infer`");
+        assert_eq!(parallel.backward(&rows(0, 4), loss).unwrap(), before);
+    });
+}
+
+#[test]
+fn options_that_cannot_work_say_why() {
+    in_two_ranks(|world, _| {
+        let new = |devices, options| {
+            DataParallel::new_with(Linear::<2, 2, Cpu>::new(Cpu), cpus(devices), &options)
+        };
+        let options = ParallelOptions::new;
+        assert_says(new(1, options().shard_stages()), "no stage to shard");
+        assert_says(new(2, options().shard_optimizer_state()), "one device in each");
+        assert_says(new(1, options().within_machines()), "needs `shard_stages`");
+        assert_says(
+            new(1, if world.rank() == 0 { options().bf16_buckets() } else { options() }),
+            "bf16: true",
+        );
+    });
+}
+
+#[test]
+fn machines_whose_shards_have_come_apart_are_an_error() {
+    in_ranks([4, 2], &[], |world, folder| {
+        let path = folder.join("other.safetensors");
+        world.save(&net(1), &path).unwrap();
+        let mut parallel =
+            DataParallel::new_with(net(0), cpus(1), &stage_by_stage().within_machines()).unwrap();
+        parallel.backward(&rows(0, 4), loss).unwrap();
+        if world.rank() == 3 {
+            parallel.model_mut().load(&path).unwrap();
+        }
+        assert_says(parallel.backward(&rows(0, 4), loss), "ranks 1 and 3 have different values");
+    });
+}

@@ -20,6 +20,7 @@ pages! {
     stages: "stages", "Recomputation, and a block's own dtype.";
     large_models: "large-models", "Sizing without memory, splitting over devices, and offloading.";
     parallel: "parallel", "Scatter, gather, replicas and `torchrun`.";
+    sharding: "sharding", "Dividing weights, gradients and optimizer state over ranks.";
     from_tch: "from-tch", "Taking a tch model across.";
     performance: "performance", "Every measured figure, with its method.";
     troubleshooting: "troubleshooting", "By symptom.";

@@ -2,6 +2,7 @@
 
 pub mod commands;
 mod devices;
+pub mod launch;
 mod manual;
 pub mod process;
 pub mod simulator;

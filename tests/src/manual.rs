@@ -26,6 +26,7 @@ pages! {
     large_models: "docs/large-models.md",
     parallel: "docs/parallel.md",
     parameters: "docs/parameters.md",
+    sharding: "docs/sharding.md",
     stages: "docs/stages.md",
     tensors: "docs/tensors.md",
     tour: "docs/tour.md",

@@ -31,6 +31,10 @@ pub struct Arguments {
     #[arg(long, value_name = "DEVICES", value_delimiter = ',', visible_alias = "device")]
     replicas: Vec<AnyDevice>,
 
+    /// Divides weights, gradients and the optimizer's state over the replicas, or under torchrun over the ranks
+    #[arg(long, conflicts_with = "spread")]
+    shard: bool,
+
     /// Spreads a model that no device can hold: `auto`, or budgets such as cuda:0=20GiB,cpu=64GiB
     #[arg(long, value_name = "BUDGETS", conflicts_with = "replicas")]
     spread: Option<Budgets>,
@@ -78,7 +82,7 @@ impl Arguments {
             }
         }
         bar.finish_and_clear();
-        self.out.iter().filter(|_| leads).try_for_each(|folder| run.export(&base, folder))
+        self.out.iter().try_for_each(|folder| run.export(&base, folder))
     }
 
     fn start(&self, base: &Pretrained) -> Result<Finetune> {
@@ -96,20 +100,25 @@ impl Arguments {
         let start = |model, hardware| {
             Finetune::new(model, text, &self.recipe, self.steps, hardware, self.recompute)
         };
+        let in_outline = || outline(|| base.load_for(&self.recipe, AnyDevice::Cpu(0)));
         if let Some(budgets) = &self.spread {
-            let model = outline(|| base.load_for(&self.recipe, AnyDevice::Cpu(0)))?;
-            return start(model, Hardware::Spread(budgets));
+            return start(in_outline()?, Hardware::Spread(budgets));
         }
         let devices =
             if self.replicas.is_empty() { vec![select_device()] } else { self.replicas.clone() };
-        start(base.load_for(&self.recipe, devices[0])?, Hardware::Replicas(&devices))
+        match self.shard {
+            true => start(in_outline()?, Hardware::Sharded(&devices)),
+            false => start(base.load_for(&self.recipe, devices[0])?, Hardware::Replicas(&devices)),
+        }
     }
 
     /// Where the run is saved, in a folder that holds no other weights.
     fn run_file(&self) -> Result<Option<PathBuf>> {
         let Some(folder) = &self.out else { return Ok(None) };
         fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        let path = folder.join("run.safetensors");
+        // Sharded ranks write a folder. A run that is there keeps its form.
+        let [file, shards] = ["run.safetensors", "run"].map(|name| folder.join(name));
+        let path = if shards.is_dir() || self.shard && !file.exists() { shards } else { file };
         let mut foreign = WEIGHTS.iter().chain(&["config.json"]).filter(|_| !path.exists());
         if let Some(name) = foreign.find(|name| folder.join(name).exists()) {
             bail!(

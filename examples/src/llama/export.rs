@@ -12,7 +12,8 @@ use super::finetune::ADAPTERS;
 use super::{Finetune, Llama, Pretrained};
 
 /// The files that hold a result's weights.
-pub const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "model.safetensors"];
+pub const WEIGHTS: [&str; 3] =
+    ["adapter_model.safetensors", "model.safetensors", "model.safetensors.index.json"];
 pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const PEFT_PREFIX: &str = "base_model.model";
 
@@ -28,14 +29,17 @@ const COMPANIONS: [&str; 7] = [
 ];
 
 impl Finetune {
-    /// Writes the adapters for `PeftModel.from_pretrained`, or else the model for transformers.
+    /// Writes the adapters for `PeftModel.from_pretrained`, or else the model for transformers. Every rank
+    /// must call it.
     pub fn export(&self, base: &Pretrained, folder: &Path) -> Result<()> {
+        let world = World::join()?;
         let write = |name: &str, text: String| {
-            fs::write(folder.join(name), text).with_context(|| format!("cannot write {name}"))
+            let written = (world.rank() == 0).then(|| fs::write(folder.join(name), text));
+            written.unwrap_or(Ok(())).with_context(|| format!("cannot write {name}"))
         };
         if let Some(rank) = self.recipe.lora {
             let options = SaveOptions::new().only(ADAPTERS).add_prefix(PEFT_PREFIX);
-            self.model().save_with(folder.join(WEIGHTS[0]), &options)?;
+            world.save_with(self.model(), folder.join(WEIGHTS[0]), &options)?;
             let config = json!({
                 "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base.name,
                 "r": rank, "lora_alpha": self.recipe.alpha(), "lora_dropout": self.recipe.dropout,
@@ -43,7 +47,10 @@ impl Finetune {
             });
             return write(ADAPTER_CONFIG, format!("{config:#}\n"));
         }
-        self.model().save(folder.join(WEIGHTS[1]))?;
+        // One file beside the index of an earlier result would leave readers two to choose from.
+        let in_shards = self.is_sharded() || folder.join(WEIGHTS[2]).exists();
+        world
+            .save(self.model(), if in_shards { folder.into() } else { folder.join(WEIGHTS[1]) })?;
         // Under the base's dtype, transformers would round away what was learnt.
         let mut config: Value =
             base.source.read("config.json")?.trim_start_matches('\u{feff}').parse()?;

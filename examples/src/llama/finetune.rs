@@ -24,6 +24,7 @@ pub struct Finetune {
     runner: Runner,
     state: State,
     pub(super) recipe: Recipe,
+    is_sharded: bool,
     schedule: Schedule,
     text: Vec<u32>,
 }
@@ -64,6 +65,7 @@ impl Finetune {
             (None, Precision::F16) => model.set_stage_arithmetic::<f16>()?,
             (None, Precision::F32) => {}
         }
+        let is_sharded = matches!(hardware, Hardware::Sharded(_));
         let runner = Runner::new(model, hardware, [recipe.batch, recipe.length], recompute)?;
         let trained = runner.model().part(trained(recipe))?;
         let state = State {
@@ -75,7 +77,7 @@ impl Finetune {
         };
         let warm_up = steps / 10;
         let schedule = Schedule::cosine(recipe.rate(), 0.0, steps - warm_up).after_warm_up(warm_up);
-        Ok(Self { runner, state, recipe: recipe.clone(), schedule, text })
+        Ok(Self { runner, state, recipe: recipe.clone(), is_sharded, schedule, text })
     }
 
     /// Takes one step, and returns the loss of the whole job's batch.
@@ -100,6 +102,11 @@ impl Finetune {
     /// The model as it is now.
     pub fn model(&self) -> &AnyLlama {
         self.runner.model()
+    }
+
+    /// Whether the model is divided over the replicas or ranks.
+    pub fn is_sharded(&self) -> bool {
+        self.is_sharded
     }
 
     /// How the model is spread, if it is.

@@ -1,4 +1,4 @@
-//! Computes a batch's gradient, on replicas or on one model that is spread over devices.
+//! Computes a batch's gradient, on replicas, which may be sharded, or on one model that is spread over devices.
 
 use anyhow::{Result, ensure};
 use typetorch::optim::LossScaler;
@@ -10,6 +10,8 @@ use super::{AnyLlama, Tokens};
 pub enum Hardware<'a> {
     /// Each of these devices has the whole model, and a share of each batch.
     Replicas(&'a [AnyDevice]),
+    /// The same, but that the model is divided over them, or under torchrun over the ranks.
+    Sharded(&'a [AnyDevice]),
     /// The model's stages are spread within these budgets.
     Spread(&'a Budgets),
 }
@@ -31,6 +33,10 @@ impl Runner {
         Ok(match hardware {
             Hardware::Replicas(devices) => {
                 Self::Replicas(DataParallel::new(model, devices)?.into())
+            }
+            Hardware::Sharded(devices) => {
+                let options = ParallelOptions::new().shard_stages();
+                Self::Replicas(DataParallel::new_with(model, devices, &options)?.into())
             }
             Hardware::Spread(budgets) => {
                 ensure!(

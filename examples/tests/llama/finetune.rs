@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use typetorch::prelude::*;
 use typetorch_examples::llama::{Finetune, Hardware, Precision, Pretrained, Recipe};
+use typetorch_tests::launch::{own_device, rank_folder, torchrun};
 use typetorch_tests::{devices_but_mps, process::alone};
 
 use crate::{SMOL, reference};
@@ -117,6 +118,53 @@ fn small_runs_resume_exactly_and_only_with_their_own_flags() {
             }
         }
     });
+}
+
+#[test]
+fn small_models_are_sharded_under_torchrun_and_transformers_opens_the_result() -> Result<()> {
+    let cases = [(None, "full"), (Some(4), "lora")];
+    if let Some(folder) = rank_folder() {
+        let (base, world) = (Pretrained::open(&folder.to_string_lossy())?, World::join()?);
+        return cases.into_iter().try_for_each(|(lora, name)| {
+            let (recipe, out) = (recipe(lora, Precision::F32), folder.join(name));
+            let new = || {
+                let model = outline(|| base.load_for(&recipe, Cpu.into()))?;
+                Finetune::new(
+                    model,
+                    text(3),
+                    &recipe,
+                    4,
+                    Hardware::Sharded(&[own_device(&world)]),
+                    false,
+                )
+            };
+            let mut run = new()?;
+            run.export(&base, &out.join("first"))?;
+            let mut found = losses(&mut run, 2)?;
+            run.save(&out.join("run"), "base")?;
+            run = new()?;
+            run.load(&out.join("run"), "base")?;
+            found.push(run.step()?);
+            run.export(&base, &out.join("last"))?;
+            found.push(run.step()?);
+            Ok(std::fs::write(out.join(world.rank().to_string()), format!("{found:?}"))?)
+        });
+    }
+    let folder = tempfile::tempdir()?;
+    small(folder.path())?;
+    let results =
+        cases.map(|(_, name)| ["first", "last"].map(|end| folder.path().join(name).join(end)));
+    results.iter().flatten().try_for_each(std::fs::create_dir_all)?;
+    torchrun(folder.path(), 0);
+    assert!(results[0][1].join("model-00002-of-00002.safetensors").exists());
+    for [first, last] in results {
+        let found: Vec<f64> = serde_json::from_slice(&std::fs::read(last.with_file_name("1"))?)?;
+        let arguments = [&*last.to_string_lossy(), &format!("{:?}", text(3)), "0.001"];
+        let (expected, exported): (Vec<f64>, f64) = reference("finetune", &first, &arguments)?;
+        assert_close(&found, &expected, 2e-4);
+        assert_close(&found[3..], &[exported], 2e-5);
+    }
+    Ok(())
 }
 
 #[test]

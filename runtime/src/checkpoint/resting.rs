@@ -15,8 +15,8 @@ use super::values::Values;
 use crate::device::AnyDevice;
 use crate::error::Result;
 use crate::sys::autograd::mark_written;
+use crate::sys::block::allocate;
 use crate::sys::hollow::{self, InFile, Origin, Run};
-use crate::transfer::allocate;
 
 /// As [`write_model`], but that a hollow tensor which can rest in the file does.
 pub(super) fn load(

@@ -8,8 +8,9 @@ use super::layout::{Layout, ModelLeaf};
 use super::revisions::Revisions;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::block::allocate;
 use crate::sys::group::Reduction;
-use crate::transfer::{Copying, allocate, assign, host_values, same_bits};
+use crate::transfer::{Copying, assign, host_values, same_bits};
 
 /// Fails on every rank, naming the first difference, unless all have rank 0's leaves.
 pub(super) fn compare_layouts(description: &str, world: &World) -> Result<()> {

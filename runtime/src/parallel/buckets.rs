@@ -9,9 +9,9 @@ use tch::{Kind, Tensor};
 
 use crate::device::AnyDevice;
 use crate::error::Result;
-use crate::sys::inspect::{Dims, inspect};
+use crate::sys::block::allocate;
+use crate::sys::inspect::{Dims, TensorMeta, inspect};
 use crate::sys::stream::queue_copies;
-use crate::transfer::allocate;
 
 /// Each tensor starts at a multiple of this many elements, as vectorised kernels like.
 const ALIGNMENT: usize = 16;
@@ -68,7 +68,7 @@ impl Bucket {
         self.len * self.kind.elt_size_in_bytes()
     }
 
-    /// Adds `room` elements at the end, which [`pack`](Self::pack) leaves as they come.
+    /// Adds `room` elements at the end, for the caller to fill.
     pub fn extend(&mut self, room: usize) {
         (self.len, self.filled) = (self.len + room, self.filled + room);
     }
@@ -89,48 +89,69 @@ impl Bucket {
         Ok(vector)
     }
 
-    /// Each member's part of `vector`, with a version counter of its own.
-    pub fn parts(&self, vector: &Tensor) -> Result<Vec<Tensor>> {
-        let all = inspect(vector)?;
-        let part = |Member { offset, sizes, strides, .. }: &Member| {
-            let (start, elements) = (all.offset as usize + offset, sizes.iter().product::<i64>());
-            let part = all.alias(all.kind()?, start, elements as usize)?;
-            let shaped = match strides {
-                Some(strides) => part.f_as_strided(&**sizes, &**strides, start as i64)?,
-                None => part.f_view(&**sizes)?,
-            };
-            Ok(shaped.f_data()?)
-        };
-        self.members.iter().map(part).collect()
+    /// A vector with any contents in the members' places, and zeros between them.
+    pub fn blank(&self, device: AnyDevice) -> Result<Tensor> {
+        if self.filled == self.len { self.allocate(device) } else { self.zeros(device) }
     }
 
-    /// A new vector with the members' `values`, which are on `device`. One that is absent is zero.
-    pub fn pack(&self, values: Vec<Option<Tensor>>, device: AnyDevice) -> Result<Tensor> {
-        let is_full = self.filled == self.len && values.iter().all(Option::is_some);
-        let vector = if is_full { self.allocate(device) } else { self.zeros(device) }?;
-        let mut pairs = Vec::with_capacity(values.len());
-        for (mut part, value) in self.parts(&vector)?.into_iter().zip(values) {
-            match value {
-                Some(sparse) if sparse.is_sparse() => drop(part.f_zero_()?.f_add_(&sparse)?),
-                Some(dense) => pairs.push((part, dense)),
-                None => {}
+    /// Each member's part of `vector`.
+    pub fn parts(&self, vector: &Tensor) -> Result<Vec<Tensor>> {
+        let all = inspect(vector)?;
+        self.members.iter().map(|member| member.part(&all)).collect()
+    }
+
+    /// Gives the member at `index` its `value`, which is on the vector's device, or else zeros.
+    pub fn put(&self, vector: &Tensor, index: usize, value: Option<&Tensor>) -> Result<()> {
+        let (all, member) = (inspect(vector)?, &self.members[index]);
+        match value.map(|value| inspect(value).map(|meta| (value, meta))).transpose()? {
+            Some((_, meta)) if member.is_like(&meta) && all.device()?.is_cpu() => {
+                let (start, from) = (member.offset * self.kind.elt_size_in_bytes(), meta.bytes()?);
+                all.bytes()?.slice(start..start + from.len()).copy_from(from)?;
             }
+            Some((value, _)) if value.is_sparse() => {
+                drop(member.part(&all)?.f_zero_()?.f_add_(value)?)
+            }
+            Some((value, _)) => member.part(&all)?.f_copy_(value)?,
+            None => drop(member.part(&all)?.f_zero_()?),
         }
-        queue_copies(&pairs).map(|()| vector)
+        Ok(())
     }
 
     /// The elements of the only one of `values`, if they lie as the vector's would.
     pub fn borrow(&self, values: &[&Tensor]) -> Result<Option<Tensor>> {
-        let ([value], [Member { strides: None, .. }]) = (values, &self.members[..]) else {
-            return Ok(None);
-        };
+        let ([value], [member]) = (values, &self.members[..]) else { return Ok(None) };
         let meta = inspect(value)?;
-        meta.contiguous.then(|| meta.flat()).transpose()
+        (member.is_like(&meta) && meta.elements as usize == self.len)
+            .then(|| meta.flat())
+            .transpose()
     }
 
     /// A vector with `values`, which must only be read.
     pub fn vector_of(&self, values: &[&Tensor]) -> Result<Tensor> {
-        let handles = || values.iter().map(|value| Some(value.shallow_clone())).collect();
-        self.borrow(values)?.map_or_else(|| self.pack(handles(), inspect(values[0])?.device()?), Ok)
+        if let Some(own) = self.borrow(values)? {
+            return Ok(own);
+        }
+        let vector = self.blank(inspect(values[0])?.device()?)?;
+        let values = values.iter().map(|value| value.shallow_clone());
+        queue_copies(&Vec::from_iter(self.parts(&vector)?.into_iter().zip(values))).map(|()| vector)
+    }
+}
+
+impl Member {
+    /// Whether the elements of a tensor of its shape are in its order.
+    fn is_like(&self, value: &TensorMeta<'_>) -> bool {
+        self.strides.as_ref().map_or(value.contiguous, |strides| **strides == *value.strides())
+    }
+
+    /// Its part of a vector, with a version counter of its own.
+    fn part(&self, vector: &TensorMeta<'_>) -> Result<Tensor> {
+        let Self { offset, sizes, strides, .. } = self;
+        let (start, elements) = (vector.offset as usize + offset, sizes.iter().product::<i64>());
+        let mut part = vector.alias(vector.kind()?, start, elements as usize)?;
+        Ok(match strides {
+            _ if sizes.len() == 1 => part,
+            Some(strides) => part.f_as_strided_(&**sizes, &**strides, start as i64)?,
+            None => part.f_resize_(&**sizes)?,
+        })
     }
 }

@@ -135,10 +135,15 @@ impl Call {
         })
     }
 
-    /// Notes that all ranks have finished the call's exchanges.
-    pub fn close(&self) {
-        self.meeting.link.watch.rest();
-        self.meeting.link.watch.pass();
+    /// Notes that all ranks have finished the call's exchanges. If those gave a result that `looks_wrong`, it
+    /// may be from a rank on which NCCL was aborted.
+    pub fn close(&self, looks_wrong: bool) -> Result<()> {
+        let watch = &self.meeting.link.watch;
+        looks_wrong.then(|| watch.look_for_recall());
+        self.guard(|| Ok(()))?;
+        watch.rest();
+        watch.pass(watch.passed() + 1);
+        Ok(())
     }
 }
 

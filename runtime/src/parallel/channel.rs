@@ -1,7 +1,6 @@
 //! What carries a step's tensors: NCCL between cards, and else Gloo between ranks.
 
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tch::{Kind, Tensor};
 
@@ -12,11 +11,12 @@ use super::watch::{PATIENCE, Watch};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::select::warn_once;
+use crate::sys::Exchange;
+use crate::sys::block::allocate;
 use crate::sys::group::Group;
 use crate::sys::inspect::inspect;
 use crate::sys::nccl::{self, Communicators, UniqueId};
-use crate::sys::{Exchange, exit};
-use crate::transfer::allocate;
+use crate::sys::nccl_trial::{Forming, expect_trial_sum};
 
 /// A rank's channels, for a model that is sharded over each `ranks` neighbours. That may be 1.
 pub(super) struct Channels {
@@ -69,7 +69,6 @@ impl Channel {
         if let (Some(card), [0.0]) = (device.card(), off_card) {
             match join_nccl(world, card, first, (member, size))? {
                 Ok(group) => {
-                    let group = Arc::new(group);
                     watch.keep_watch_on(&group);
                     return Ok(Self { engine: Engine::Nccl(group, card), member, watch });
                 }
@@ -77,8 +76,8 @@ impl Channel {
             }
         }
         let (group, sum) = (link.group(first, (member, size))?, Tensor::from(member as f64 + 1.0));
-        link.wait(group.start(&sum.f_view(1)?, Exchange::Sum), false)?;
-        world.fail_together(nccl::expect_trial_sum(&sum, size))?;
+        link.wait(group.start(&sum.f_view(1)?, Exchange::Sum))?;
+        world.fail_together(expect_trial_sum(&sum, size))?;
         Ok(Self { engine: Engine::Gloo(group), member, watch })
     }
 
@@ -145,9 +144,11 @@ pub(super) fn group_of(devices: &[AnyDevice]) -> Option<Arc<Communicators>> {
     if let Some((_, group)) = known.iter().find(|(others, _)| *others == cards) {
         return group.clone();
     }
-    let group = Communicators::among(&cards).inspect_err(warn_of).ok().map(Arc::new);
-    known.push((cards, group.clone()));
-    group
+    let group = Forming::among(&cards).inspect_err(warn_of);
+    if !group.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+        known.push((cards, group.clone().ok()));
+    }
+    group.ok()
 }
 
 fn warn_of(error: &Error) {
@@ -162,7 +163,7 @@ fn join_nccl(
     card: usize,
     first: usize,
     (member, size): (usize, usize),
-) -> Result<Result<Communicators>> {
+) -> Result<Result<Arc<Communicators>>> {
     let id = match member {
         0 => nccl::unique_id().map(|id| id.0.to_vec()),
         _ => nccl::version().map(|_| Vec::new()),
@@ -171,16 +172,11 @@ fn join_nccl(
     if let Err(error) = world.fail_together(id) {
         return Ok(Err(error));
     }
-    // It would wait for ever for a rank that has failed, so it gets a thread that can be left behind.
     let id = UniqueId(ids[first][..].try_into().expect("the first member has sent one"));
-    let ((sender, joined), running) = (mpsc::channel(), exit::Running::new());
-    let join = move || drop((sender.send(Communicators::join(id, &[card], member, size)), running));
-    let spawned = std::thread::Builder::new().spawn(join).map_err(Error::io);
-    let (mut outcome, start) = (spawned.err().map(Err), Instant::now());
+    let (forming, mut outcome) =
+        (Forming::start(id, &[card], member, size, world.timeout / 2), None);
     loop {
-        let late = || Err(Error::new(ErrorKind::Replica, "NCCL: its group did not form in time"));
-        outcome = outcome.or_else(|| joined.recv_timeout(PATIENCE).ok());
-        outcome = outcome.or_else(|| (start.elapsed() > world.timeout / 2).then(late));
+        outcome = outcome.or_else(|| forming.outcome(PATIENCE));
         let mut ranks = [matches!(outcome, Some(Err(_))), outcome.is_none()].map(f64::from);
         world.add_up(&mut ranks)?;
         if ranks[0] > 0.0 || ranks[1] == 0.0 {

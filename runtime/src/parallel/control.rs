@@ -33,23 +33,20 @@ impl World {
     /// The same at any point of a call. Returns whether any rank has left exchanges unfinished.
     pub(super) fn meet(&self, call: &str, values: &mut [f64], arrival: Arrival) -> Result<bool> {
         let Some(link) = &self.link else { return Ok(false) };
-        let leaves = f64::from(arrival == Arrival::Leaving);
-        let mut message = [&vote::of(call)[..], &[leaves], &[0.0; ROOM]].concat();
-        message[5..][..values.len()].copy_from_slice(values);
-        let recalls = match arrival {
-            Arrival::AtStart => link.agreed().usual.is_some(),
-            Arrival::InTurn => false,
-            Arrival::Leaving => true,
-        };
+        let (leaves, passed) = (arrival == Arrival::Leaving, link.watch.passed() as f64);
+        let mut message = [&vote::of(call)[..], &[leaves.into(), passed], &[0.0; ROOM]].concat();
+        message[6..][..values.len()].copy_from_slice(values);
+        let recalls = leaves || arrival == Arrival::AtStart && link.agreed().usual.is_some();
+        let recall = || _ = recalls.then(|| link.watch.recall(leaves));
         let tensor = tch::Tensor::f_from_slice(&message)?;
-        let met = link.wait(link.control.all_reduce(&tensor, Reduction::Sum), recalls);
+        let met = link.wait_and(link.control.all_reduce(&tensor, Reduction::Sum), recall);
         met.inspect_err(|_| link.abandon())?;
-        link.watch.pass();
         let message = Vec::<f64>::try_from(tensor)?;
+        link.watch.pass(message[5] as u64 / self.size() as u64 + 3);
         let has_left = message[4] > 0.0;
         has_left.then(|| link.abandon());
         if vote::is_unanimous(&message[..4], self.size()) {
-            values.copy_from_slice(&message[5..][..values.len()]);
+            values.copy_from_slice(&message[6..][..values.len()]);
             return Ok(has_left);
         }
         let (_, first) = self.first_text(Some(call))?.unwrap_or_default();
@@ -67,7 +64,7 @@ impl World {
         let Some(link) = &self.link else { return Ok(()) };
         let start = |&(tensor, how)| link.control.all_reduce(tensor, how);
         let works = Vec::from_iter(tensors.iter().map(start));
-        works.into_iter().try_for_each(|work| link.wait(work, false))
+        works.into_iter().try_for_each(|work| link.wait(work))
     }
 
     /// As [`reduce`](Self::reduce) for many small host tensors of `f64` or `i64`, which travel together.
@@ -112,7 +109,7 @@ impl World {
     pub(super) fn broadcast(&self, tensor: &tch::Tensor, root: usize) -> Result<()> {
         let bytes = inspect(tensor)?.flat()?.f_view_dtype(Kind::Uint8)?;
         let Some(link) = &self.link else { return Ok(()) };
-        link.wait(link.control.start(&bytes, Exchange::From(root)), false)
+        link.wait(link.control.start(&bytes, Exchange::From(root)))
     }
 
     /// Each rank's `bytes`.

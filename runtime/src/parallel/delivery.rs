@@ -10,6 +10,7 @@ use super::summation::Summation;
 use super::sums::Sum;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::note::{GradientTaker, Note};
+use crate::sys::storages::storages;
 
 pub(super) struct Delivery {
     summation: Arc<Summation>,
@@ -21,8 +22,9 @@ pub(super) struct Delivery {
 }
 
 struct State {
-    gradients: Vec<Option<Tensor>>,
-    /// Whether each has come, once that is known.
+    /// That of each bucket, once it has a gradient.
+    vectors: Vec<Option<Tensor>>,
+    /// Whether each gradient has come, once that is known.
     used: Vec<Option<bool>>,
     /// For each bucket, how many it still waits for.
     missing: Vec<usize>,
@@ -37,7 +39,7 @@ impl Delivery {
     ) -> Arc<Self> {
         let buckets = &summation.buckets;
         let state = Mutex::new(State {
-            gradients: buckets.of.iter().map(|_| None).collect(),
+            vectors: buckets.all.iter().map(|_| None).collect(),
             used: vec![None; buckets.of.len()],
             missing: buckets.all.iter().map(|(_, bucket)| bucket.members.len()).collect(),
         });
@@ -75,27 +77,39 @@ impl Delivery {
     }
 
     fn settle(&self, number: usize, gradient: Option<Tensor>) -> Result<()> {
-        let (mut state, index) = (self.state(), self.summation.buckets.of[number]);
+        let (mut state, (index, place)) = (self.state(), self.summation.buckets.of[number]);
         if state.used[number].replace(gradient.is_some()).is_some() {
             return Err(Error::new(
                 ErrorKind::Invalid,
                 "a parameter got its gradient in two backward passes",
             ));
         }
-        state.gradients[number] = gradient;
-        state.missing[index] -= 1;
-        if state.missing[index] > 0 {
-            return Ok(());
-        }
         let ((route, bucket), devices) =
             (&self.summation.buckets.all[index], &self.summation.setting.devices);
-        let gradients = Vec::from_iter(
-            bucket.members.iter().map(|member| state.gradients[member.number].take()),
-        );
-        drop(state);
-        let device = if route.pinned { route.device } else { devices[self.part.replica] };
-        let vector = gradients.iter().any(Option::is_some).then(|| bucket.pack(gradients, device));
-        let sum = vector.transpose()?.map(|vector| Sum { vector, unit: self.unit });
+        let State { vectors, used, missing } = &mut *state;
+        let vector = &mut vectors[index];
+        if let Some(gradient) = &gradient {
+            // Autograd may have given the same elements to others, which it has yet to reach.
+            let is_own = storages(gradient)?.all(|storage| storage.users == 1);
+            if let Some(own) = bucket.borrow(&[gradient])?.filter(|_| is_own) {
+                *vector = Some(own);
+            } else {
+                let device = if route.pinned { route.device } else { devices[self.part.replica] };
+                let blank = vector.take().map_or_else(|| bucket.blank(device), Ok)?;
+                bucket.put(vector.insert(blank), place, Some(gradient))?;
+            }
+        }
+        missing[index] -= 1;
+        if missing[index] > 0 {
+            return Ok(());
+        }
+        let sum = vector.take().map(|vector| Sum { vector, unit: self.unit });
+        if let Some(Sum { vector, .. }) = &sum {
+            let mut unused = (0..bucket.members.len())
+                .filter(|&place| used[bucket.members[place].number] == Some(false));
+            unused.try_for_each(|place| bucket.put(vector, place, None))?;
+        }
+        drop((state, gradient));
         self.summation.deliver(self.part.replica, self.part.of.min(devices.len()), index, sum)?;
         self.gathering.as_ref().map_or(Ok(()), |gathering| gathering.go_on())
     }

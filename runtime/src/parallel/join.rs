@@ -8,8 +8,9 @@ use super::rows::batch_axis;
 use crate::device::Device;
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result, printable};
+use crate::sys::block::allocate;
 use crate::sys::inspect::{Id, inspect};
-use crate::transfer::{Copying, Request, Transfer, allocate};
+use crate::transfer::{Copying, Request, Transfer};
 use crate::tree::{
     BatchPolicy, LeafRef, LeafType, Moves, NodeMut, Path, Rebuild, Role, Tree, each_node_mut,
 };

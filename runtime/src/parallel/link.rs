@@ -62,11 +62,16 @@ impl Link {
         *self.agreed() = Agreed::default();
     }
 
-    /// Waits for an exchange of `control`, and while that lasts `recalls` the ranks that are in a step.
-    pub fn wait(&self, work: Result<Work>, recalls: bool) -> Result<()> {
+    /// Waits for an exchange of `control`.
+    pub fn wait(&self, work: Result<Work>) -> Result<()> {
+        self.wait_and(work, || ())
+    }
+
+    /// The same, with something to do now and then `meanwhile`.
+    pub fn wait_and(&self, work: Result<Work>, meanwhile: impl Fn()) -> Result<()> {
         let wait = |work: Work| {
             while !work.wait(PATIENCE)? {
-                recalls.then(|| self.watch.recall());
+                meanwhile();
             }
             Ok(())
         };

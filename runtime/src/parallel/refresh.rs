@@ -23,6 +23,7 @@ impl Replicas {
             for (index, copy) in worker.stale(&self.revisions)? {
                 let (own, original) = (&copy.pair.0, &copy.pair.1);
                 if own.device() != original.device()
+                    && original.device() == self.threads.devices[0].into()
                     && inspect(own)?.dense
                     && inspect(original)?.dense
                 {

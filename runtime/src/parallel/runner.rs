@@ -261,7 +261,7 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             call.guard(|| stream::finish(call.channels.device))?;
             let mut failures = [f64::from(results.is_err())];
             call.meet(&mut failures, &mut [])?;
-            call.close();
+            call.close(false)?;
             results = if failures == [0.0] { results } else { call.world().fail_together(results) };
         }
         let results = results?;

@@ -14,9 +14,10 @@ use super::{World, random};
 use crate::checkpoint::{Alone, SaveOptions, Writers, row_at, rows_to_save, save_rows};
 use crate::error::{Error, ErrorKind, Result};
 use crate::parameters::Parameters;
+use crate::sys::block::allocate;
 use crate::sys::hollow::{self, Elsewhere, Origin};
 use crate::sys::inspect::{inspect, kind_of, scalar_type};
-use crate::transfer::{Copying, allocate, host_values};
+use crate::transfer::{Copying, host_values};
 use crate::tree::TensorEntry;
 use crate::tree::stored::{decode, encode};
 

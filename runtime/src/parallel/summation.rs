@@ -295,7 +295,6 @@ impl Summation {
         })?;
         if let Some(call) = &self.setting.call {
             self.usual_channel().map_or_else(|| call.meet(&mut [1.0], &mut summary), |_| Ok(()))?;
-            call.close();
         }
         Ok((std::mem::take(&mut self.state().totals), summary))
     }

@@ -24,8 +24,8 @@ pub(super) struct Route {
 pub(super) struct GradientBuckets {
     /// Their members' numbers count the trainable parameters. A backward pass fills them from the last.
     pub all: Vec<(Route, Bucket)>,
-    /// The bucket of each trainable parameter.
-    pub of: Vec<usize>,
+    /// The bucket of each trainable parameter, and its position among the members.
+    pub of: Vec<(usize, usize)>,
     pub format: Format,
     /// The first bucket has room for the summary.
     pub carry_summary: bool,
@@ -45,17 +45,27 @@ impl GradientBuckets {
             (number, &*entry.tensor, Route { device, pinned: pinned.is_some(), owner, unit })
         });
         let mut all = buckets::fill(members, settings.bucket_bytes, world.size() == 1)?;
-        let (format, mut of) = (Format::of(layout, world), vec![0; layout.trainable().count()]);
-        let mut units = vec![0; layout.entries.len() + 1];
+        let (format, may_carry) =
+            (Format::of(layout, world), world.size() > 1 && settings.ranks == 1);
+        // A bucket with one member may have no vector of its own to extend.
+        let wide =
+            (0..all.len()).filter(|&index| matches!(all[index].1.kind, Kind::Float | Kind::Double));
+        let carrier = wide.min_by_key(|&index| all[index].1.members.len() == 1);
+        let carrier = carrier.filter(|_| may_carry && !settings.bf16);
+        if let Some(carrier) = carrier {
+            all[..=carrier].rotate_right(1);
+            all[0].1.extend(format.len());
+        }
+        let (mut of, mut units) =
+            (vec![(0, 0); layout.trainable().count()], vec![0; layout.entries.len() + 1]);
         for (index, (route, bucket)) in all.iter().enumerate() {
-            bucket.members.iter().for_each(|member| of[member.number] = index);
+            (0..)
+                .zip(&bucket.members)
+                .for_each(|(place, member)| of[member.number] = (index, place));
             units[route.unit] += bucket.bytes();
         }
         units[OUTSIDE] = units[OUTSIDE].min(settings.bucket_bytes);
-        let is_wide = |bucket: &Bucket| matches!(bucket.kind, Kind::Float | Kind::Double);
-        let may_carry = world.size() > 1 && settings.ranks == 1 && !settings.bf16;
-        let carrier = all.first_mut().filter(|(_, bucket)| may_carry && is_wide(bucket));
-        let carry_summary = carrier.map(|(_, bucket)| bucket.extend(format.len())).is_some();
+        let carry_summary = carrier.is_some();
         let window = units.into_iter().max().unwrap_or(0);
         Ok(Self { all, of, format, carry_summary, window, bf16: settings.bf16 })
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::backward::{Outcome, Totals, unit_between_ranks};
+use super::call::Call;
 use super::checksum::checksum;
 use super::gathering::Purpose;
 use super::gradient::Accumulated;
@@ -77,7 +78,13 @@ impl Replicas {
                     .and_then(|own| Some((&own.summary, own.votes.as_ref()?, &own.outcomes[..])));
                 format.write(vector, report, unit)
             })?;
-            let mut pass = match call.map(|_| format.read(&numbers, unit)) {
+            let read = |call: Arc<Call>| {
+                let read = format.read(&numbers, unit);
+                let is_usual =
+                    read.as_ref().is_some_and(|(_, agreed)| agreed.progress && agreed.values);
+                call.close(!is_usual).map(|()| read)
+            };
+            let mut pass = match call.map(read).transpose()? {
                 None => self.read_losses(pass?)?,
                 Some(None) => self.world.fail_together(pass)?,
                 Some(Some((summary, agreement))) => {

@@ -1,6 +1,6 @@
 //! An exchange that goes on while the caller does other work.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tch::Tensor;
 
@@ -28,6 +28,10 @@ impl Transit {
         tensors: Vec<Tensor>,
         queue: impl FnOnce(&[Tensor]) -> Result<()>,
     ) -> Result<Self> {
+        // NCCL launches on one card after another. A copy between two of them that came in between would
+        // wait for the first, which waits for the second, which waits for the copy.
+        static ONE_ORDER: Mutex<()> = Mutex::new(());
+        let _turn = ONE_ORDER.lock().unwrap_or_else(PoisonError::into_inner);
         let devices = tensors.iter().map(|tensor| tensor.device().try_into());
         let mut streams = Vec::new();
         for own in Stream::current_on(&devices.collect::<Result<Vec<_>>>()?)? {

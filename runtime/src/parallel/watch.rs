@@ -34,7 +34,7 @@ pub(super) struct Watch {
 
 #[derive(Default)]
 struct State {
-    /// How many points all ranks have passed together.
+    /// Grows at each point that all ranks pass together.
     passed: u64,
     /// When an exchange of the call under way last started or ended.
     active: Option<Instant>,
@@ -70,33 +70,47 @@ impl Watch {
         drop(state);
         let failed = groups.iter().try_for_each(|group| group.check());
         let verdict = match failed {
+            _ if waited > self.timeout => Verdict::Lost(self.lost(&"no exchange has ended")),
             _ if self.is_posted(passed) => Verdict::Recalled,
             Err(error) => Verdict::Lost(self.lost(&error)),
-            Ok(()) if waited > self.timeout => Verdict::Lost(self.lost(&"no exchange has ended")),
             Ok(()) => return,
         };
         let mut state = self.state();
         if state.active.is_some() && state.passed == passed {
             state.verdict.get_or_insert(verdict);
             drop(state);
-            groups.iter().for_each(|group| group.abort());
+            self.abort();
         }
     }
 
     fn is_posted(&self, passed: u64) -> bool {
-        self.store.has(&self.key).unwrap_or(false)
-            && self.store.get(&self.key).is_ok_and(|posted| posted == passed.to_string())
+        let is_named = |posted: String| posted.split(' ').any(|point| point == passed.to_string());
+        self.store.has(&self.key).unwrap_or(false) && self.store.get(&self.key).is_ok_and(is_named)
     }
 
-    /// Recalls the ranks that are in exchanges which this one will not join.
-    pub fn recall(&self) {
+    /// Reads the store now, and not only after a wait.
+    pub fn look_for_recall(&self) {
+        let passed = self.passed();
+        if self.is_posted(passed) {
+            self.state().verdict.get_or_insert(Verdict::Recalled);
+        }
+    }
+
+    /// Recalls the ranks that are in exchanges which this one will not join. If it `leaves` a step whose last
+    /// exchange it has started, they may be in the next.
+    pub fn recall(&self, leaves: bool) {
+        let passed = self.passed();
         // Without a store they reach their timeout.
-        let _ = self.store.set(&self.key, &self.state().passed.to_string());
+        let _ = self.store.set(&self.key, &format!("{passed} {}", passed + u64::from(leaves)));
     }
 
-    /// Notes a point that no rank passes before all have come to it.
-    pub fn pass(&self) {
-        self.state().passed += 1;
+    pub fn passed(&self) -> u64 {
+        self.state().passed
+    }
+
+    /// Notes a point that no rank passes before all have come to it. `count` is above any that was posted.
+    pub fn pass(&self, count: u64) {
+        self.state().passed = count;
     }
 
     pub fn keep_watch_on(&self, group: &Arc<Communicators>) {
@@ -106,7 +120,13 @@ impl Watch {
     /// Aborts the groups of NCCL, and so frees the streams that wait in them.
     pub fn abort(&self) {
         let groups = std::mem::take(&mut self.state().groups);
-        groups.iter().filter_map(Weak::upgrade).for_each(|group| group.abort());
+        // An abort waits for the card, and so for the other groups' work, which only their own aborts end.
+        thread::scope(|scope| {
+            groups
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|group| drop(scope.spawn(move || group.abort())));
+        });
     }
 
     pub fn note_activity(&self) {

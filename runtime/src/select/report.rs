@@ -7,7 +7,7 @@ use super::current;
 use crate::device::{AnyDevice, Backend, BackendStatus};
 use crate::error::Result;
 use crate::sys::backend::{self, DeviceMemory};
-use crate::sys::nccl;
+use crate::sys::{nccl, nccl_trial::Forming};
 
 impl Backend {
     /// Whether this back end is loaded and functional, how many devices it has, or why it has none.
@@ -69,8 +69,7 @@ impl DeviceReport {
             .filter_map(|device| Some((device, device.memory().transpose()?)))
             .collect();
         let cards = Vec::from_iter(gpus.iter().filter_map(|(device, _)| device.card()));
-        let nccl =
-            (!cards.is_empty()).then(|| nccl::Communicators::among(&cards).and(nccl::version()));
+        let nccl = (!cards.is_empty()).then(|| Forming::among(&cards).and(nccl::version()));
         let choice = current::choice();
         Self {
             version: backend::libtorch_version(),

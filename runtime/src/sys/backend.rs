@@ -142,9 +142,10 @@ pub(crate) fn memory(device: AnyDevice) -> Result<Option<DeviceMemory>> {
     Ok(Some(memory))
 }
 
-/// Hands the GPU memory that libtorch keeps for future tensors back to the driver, so that other
-/// processes can have it. Live tensors are untouched. Without a GPU in use it does nothing.
+/// Hands the memory that is kept for future tensors back to the system: typetorch's on the host, and
+/// libtorch's on each GPU, so that other processes can have it. Live tensors are untouched.
 pub fn empty_cache() -> Result<()> {
+    super::pool::release_all();
     check(tt_empty_cache())
 }
 

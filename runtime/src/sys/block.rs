@@ -1,19 +1,16 @@
-//! Host memory that several tensors can share without being views of each other.
-//!
-//! Each tensor has its own storage object and version counter, so updating one in place does not
-//! disturb another's backward pass. Each keeps the block's memory alive.
+//! Host memory for a result, from the heap or from the [pool](super::pool).
 
 use std::alloc::{self, Layout};
-use std::sync::Arc;
-use std::{ffi::c_void, ops::Range, ptr};
+use std::{ffi::c_void, ptr};
 
+use smallvec::SmallVec;
 use tch::Kind;
 use torch_sys::C_tensor;
 
 use super::bytes::Bytes;
 use super::inspect::{TensorMeta, scalar_type};
-use super::mapping::{self, Mapping};
-use super::{Status, new_tensor};
+use super::{Status, new_tensor, pool};
+use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
@@ -34,6 +31,12 @@ unsafe extern "C" {
 /// The alignment of libtorch's own host tensors.
 pub(crate) const HOST_ALIGNMENT: usize = 64;
 
+/// Below this many bytes in all, `malloc` keeps what is freed, and is quicker than the pool.
+const POOLED: usize = 128 << 10;
+
+/// A smaller result that outlived its neighbours would keep too much of a page alive.
+const TINY: usize = 2 << 10;
+
 pub(crate) struct Block {
     start: *mut u8,
     len: usize,
@@ -42,7 +45,7 @@ pub(crate) struct Block {
 
 enum Backing {
     Heap { allocation: *mut u8, layout: Layout },
-    Mapped(Mapping),
+    Pool,
 }
 
 // SAFETY: a block owns its memory.
@@ -78,34 +81,61 @@ fn out_of_memory(len: usize) -> Error {
 impl Block {
     /// Host memory from the global allocator, with arbitrary contents.
     pub fn heap(len: usize) -> Result<Self> {
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        super::trim::before_allocating(len);
         // Aligning by hand keeps to `malloc`'s fast path.
         let layout = Layout::array::<u8>(len.saturating_add(HOST_ALIGNMENT))
             .map_err(|_| out_of_memory(len))?;
         // SAFETY: the layout is not empty.
-        let allocation = unsafe { alloc::alloc(layout) };
+        let mut allocation = unsafe { alloc::alloc(layout) };
+        if allocation.is_null() {
+            pool::release_all();
+            // SAFETY: as above.
+            allocation = unsafe { alloc::alloc(layout) };
+        }
         if allocation.is_null() {
             return Err(out_of_memory(len));
         }
         let start = allocation.wrapping_add(allocation.align_offset(HOST_ALIGNMENT));
-        mapping::prefer_huge_pages(start, len);
         Ok(Self { start, len, backing: Backing::Heap { allocation, layout } })
     }
 
-    /// Zeros that nothing has touched, on huge pages where the system allows them. A tensor on them
-    /// gives its pages back when it is dropped.
-    pub fn pages(len: usize) -> Result<Self> {
-        Mapping::fresh(len).map(|mapping| Self::on(mapping, len)).ok_or_else(|| out_of_memory(len))
+    /// Memory with arbitrary contents for results of these sizes in bytes, side by side where that helps.
+    pub fn for_results(sizes: impl Iterator<Item = usize> + Clone) -> Result<SmallVec<[Self; 4]>> {
+        let pooled = sizes.clone().filter(|&len| len >= TINY);
+        let total = pooled.clone().map(aligned).fold(0, usize::saturating_add);
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        super::trim::before_allocating(total);
+        if total < POOLED {
+            return sizes.map(Self::heap).collect();
+        }
+        let (mut blocks, mut lengths) = (SmallVec::<[_; 4]>::new(), pooled.clone());
+        let found = |address| {
+            let (start, len) =
+                (ptr::with_exposed_provenance_mut(address), lengths.next().unwrap_or(0));
+            blocks.push(Self { start, len, backing: Backing::Pool });
+        };
+        if !pool::take(pooled.map(aligned), total, found) {
+            return Err(out_of_memory(total));
+        }
+        let mut blocks = blocks.into_iter();
+        sizes
+            .map(|len| {
+                (len >= TINY).then(|| blocks.next()).flatten().map_or_else(|| Self::heap(len), Ok)
+            })
+            .collect()
     }
 
-    /// Pages that are kept for reuse, with arbitrary contents. `None` once too many are in use.
-    pub fn warm(len: usize) -> Option<Self> {
-        Mapping::warm(len).map(|mapping| Self::on(mapping, len))
+    /// The same for one.
+    pub fn new(len: usize) -> Result<Self> {
+        Ok(Self::for_results(std::iter::once(len))?.swap_remove(0))
     }
 
-    fn on(mapping: Mapping, len: usize) -> Self {
-        Self { start: mapping.start, len, backing: Backing::Mapped(mapping) }
+    /// Takes the first `len` bytes off a block that is large enough to be the pool's.
+    pub fn split_off(&mut self, len: usize) -> Self {
+        assert!(matches!(self.backing, Backing::Pool) && len <= self.len);
+        let head = Self { start: self.start, len, backing: Backing::Pool };
+        (self.start, self.len) =
+            (self.start.wrapping_add(aligned(len)), aligned(self.len) - aligned(len));
+        head
     }
 
     pub fn bytes(&self) -> Bytes<'_> {
@@ -113,17 +143,10 @@ impl Block {
         unsafe { Bytes::new(self.start, self.len) }
     }
 
-    /// A tensor on the bytes from `offset` on.
-    pub fn tensor(
-        self: &Arc<Self>,
-        offset: usize,
-        kind: Kind,
-        form: Form<'_>,
-        trainable: bool,
-    ) -> Result<tch::Tensor> {
-        let width = kind.elt_size_in_bytes();
-        let bytes = form.elements().saturating_mul(width);
-        assert!(offset.is_multiple_of(width) && offset.saturating_add(bytes) <= self.len);
+    /// A tensor that owns the block.
+    pub fn into_tensor(self, kind: Kind, form: Form<'_>, trainable: bool) -> Result<tch::Tensor> {
+        let bytes = form.elements().saturating_mul(kind.elt_size_in_bytes());
+        assert!(bytes <= self.len);
         let (sizes, strides) = match form {
             Form::Like(meta) => {
                 assert!(meta.dense);
@@ -134,9 +157,8 @@ impl Block {
                 (sizes, ptr::null())
             }
         };
-        let lease = Lease { block: Arc::clone(self), bytes: offset..offset + bytes };
-        let lease = Box::into_raw(Box::new(lease)).cast();
-        let (data, scalar) = (self.start.wrapping_add(offset), scalar_type(kind));
+        let (data, scalar) = (self.start, scalar_type(kind));
+        let lease = Box::into_raw(Box::new(self)).cast();
         // SAFETY: the elements are dense and lie in the block, as asserted. The lease keeps them
         // valid until the bridge passes it to `release`, which it does once, also on failure.
         unsafe {
@@ -160,27 +182,32 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Backing::Heap { allocation, layout } = self.backing {
-            // SAFETY: `heap` allocated it with this layout.
-            unsafe { alloc::dealloc(allocation, layout) }
+        let start = self.start.addr();
+        // SAFETY: the memory came from there, with this layout or length.
+        unsafe {
+            match self.backing {
+                Backing::Heap { allocation, layout } => alloc::dealloc(allocation, layout),
+                Backing::Pool => pool::give_back(start..start + aligned(self.len)),
+            }
         }
     }
 }
 
-struct Lease {
-    block: Arc<Block>,
-    bytes: Range<usize>,
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if let Backing::Mapped(mapping) = &self.block.backing {
-            mapping.vacate(self.bytes.clone());
-        }
-    }
+fn aligned(len: usize) -> usize {
+    len.checked_next_multiple_of(HOST_ALIGNMENT).unwrap_or(usize::MAX)
 }
 
 unsafe extern "C" fn release(lease: *mut c_void) {
-    // SAFETY: libtorch calls a deleter once, with the context that `Block::tensor` boxed.
-    drop(unsafe { Box::from_raw(lease.cast::<Lease>()) });
+    // SAFETY: libtorch calls a deleter once, with the context that `Block::into_tensor` boxed.
+    drop(unsafe { Box::from_raw(lease.cast::<Block>()) });
+}
+
+/// A row-major tensor with arbitrary elements, in the memory that a move would choose for it.
+pub(crate) fn allocate(sizes: &[i64], kind: Kind, device: AnyDevice) -> Result<tch::Tensor> {
+    if !device.is_cpu() {
+        return Ok(tch::Tensor::f_empty(sizes, (kind, device.into()))?);
+    }
+    let form = Form::RowMajor(sizes);
+    let len = form.elements().saturating_mul(kind.elt_size_in_bytes());
+    Block::new(len)?.into_tensor(kind, form, false)
 }

@@ -5,12 +5,16 @@
 
 use tch::{Kind, Tensor};
 
+use super::block::allocate;
 use super::inspect::{TensorMeta, inspect};
 use super::threads;
 use crate::error::Result;
 
 /// With more rows, libtorch's copy pays for itself.
 const MOST_ROWS: i64 = 128;
+
+/// From this many on, so does turning a small panel of a row-major matrix at a time.
+const PANEL_ROWS: usize = 64;
 
 /// Both sides of the matrix are multiples of this many elements, which are one cache line.
 const LINE: usize = 16;
@@ -23,6 +27,8 @@ struct Operands {
     out: *mut f32,
     rows: usize,
     depth: usize,
+    /// The distance between the rows of `x`.
+    stride: usize,
     columns: usize,
     /// `out` starts with a bias, and not with arbitrary elements.
     has_bias: bool,
@@ -50,10 +56,21 @@ fn fits(weight: &TensorMeta<'_>) -> bool {
     false
 }
 
+/// A row-major matrix whose rows begin with those of `x`. Rows that lie a multiple of 1 KiB apart would evict
+/// each other from the cache, so such get a further line.
+fn spread_out(x: &Tensor) -> Result<Tensor> {
+    let (rows, depth) = x.size2()?;
+    if depth % 256 != 0 || rows <= 8 {
+        return Ok(x.f_contiguous()?);
+    }
+    let wider = allocate(&[rows, depth + LINE as i64], Kind::Float, crate::Cpu.into())?;
+    Ok(wider.f_narrow(1, 0, depth)?.f_copy_(x).map(|()| wider)?)
+}
+
 /// The matrix `x` times the transpose of `weight`, plus `bias`.
 pub(super) fn product(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    let x = x.f_contiguous()?;
-    let (input, weights) = (inspect(&x)?, inspect(weight)?);
+    let storage = spread_out(x)?;
+    let (input, weights) = (inspect(x)?, inspect(weight)?);
     assert!(fits(&weights) && [input.kind()?, weights.kind()?] == [Kind::Float; 2]);
     let (&[rows, depth], &[columns, width]) = (input.sizes(), weights.sizes()) else {
         unreachable!("they are matrices")
@@ -62,11 +79,12 @@ pub(super) fn product(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Res
     let mut result = Tensor::f_empty([rows, columns], (Kind::Float, tch::Device::Cpu))?;
     bias.map_or(Ok(()), |bias| result.f_copy_(bias))?;
     let all = &Operands {
-        x: input.bytes()?.pointer()?.cast(),
+        x: inspect(&storage)?.bytes()?.pointer()?.cast(),
         weight: weights.bytes()?.pointer()?.cast(),
         out: inspect(&result)?.bytes()?.pointer()?.cast(),
         rows: rows as usize,
         depth: depth as usize,
+        stride: storage.numel() / rows as usize,
         columns: columns as usize,
         has_bias: bias.is_some(),
     };
@@ -78,8 +96,9 @@ pub(super) fn product(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Res
         #[cfg(target_arch = "x86_64")]
         unsafe {
             match weights.contiguous {
-                true => avx2::along_rows(all, columns),
-                false => avx2::along_columns(all, columns),
+                true if all.rows < PANEL_ROWS => avx2::along_rows(all, columns),
+                true => avx2::along_columns::<true>(all, columns),
+                false => avx2::along_columns::<false>(all, columns),
             }
         }
         Ok(())
@@ -145,12 +164,13 @@ mod avx2 {
         }
     }
 
-    /// For a transposed `weight`, as in the backward pass: six rows times one line of columns at a time.
+    /// Six rows times one line of columns at a time. Unless it is `ROW_MAJOR`, `weight` is transposed, as in the
+    /// backward pass.
     ///
     /// # Safety
     /// As for [`along_rows`].
     #[target_feature(enable = "avx2,fma")]
-    pub unsafe fn along_columns(all: &Operands, columns: Range<usize>) {
+    pub unsafe fn along_columns<const ROW_MAJOR: bool>(all: &Operands, columns: Range<usize>) {
         const STEP: usize = 192;
         // The lines of one panel would evict each other where they are.
         let mut panel = [[_mm256_setzero_ps(); 2]; STEP];
@@ -158,20 +178,31 @@ mod avx2 {
             let panel = &mut panel[..STEP.min(all.depth - start)];
             let share = STEP.div_ceil(all.rows.div_ceil(6));
             for column in columns.clone().step_by(LINE) {
-                let line =
-                    |k: usize, column: usize| all.weight.wrapping_add(k * all.columns + column);
-                for (k, halves) in (start..).zip(&mut *panel) {
-                    // SAFETY: the line is within the matrix.
-                    *halves = [0, 8].map(|half| unsafe { _mm256_loadu_ps(line(k, column + half)) });
+                let at = |k: usize, column: usize| match ROW_MAJOR {
+                    true => all.weight.wrapping_add(column * all.depth + k),
+                    false => all.weight.wrapping_add(k * all.columns + column),
+                };
+                for (k, lines) in (start..).step_by(8).zip(panel.chunks_exact_mut(8)) {
+                    for half in 0..2 {
+                        let column = column + 8 * half;
+                        let from =
+                            |i| if ROW_MAJOR { at(k, column + i) } else { at(k + i, column) };
+                        // SAFETY: the eight by eight elements are within the matrix.
+                        let square = array::from_fn(|i| unsafe { _mm256_loadu_ps(from(i)) });
+                        let square = if ROW_MAJOR { transposed(square) } else { square };
+                        lines.iter_mut().zip(square).for_each(|(line, eight)| line[half] = eight);
+                    }
                 }
                 let (next, next_column) = match column + LINE < columns.end {
                     true => (start, column + LINE),
                     false => (start + STEP, columns.start),
                 };
-                let mut ahead = next..next + STEP;
+                let mut ahead = 0..STEP;
                 for row in (0..all.rows).step_by(6) {
-                    for k in ahead.by_ref().take(share) {
-                        _mm_prefetch::<_MM_HINT_T1>(line(k, next_column).cast());
+                    for i in ahead.by_ref().take(share) {
+                        let lines = STEP / LINE;
+                        let (k, j) = if ROW_MAJOR { (i % lines * LINE, i / lines) } else { (i, 0) };
+                        _mm_prefetch::<_MM_HINT_T1>(at(next + k, next_column + j).cast());
                     }
                     let xs = all.rows_from::<6>(row, start);
                     let mut sums = [[_mm256_setzero_ps(); 2]; 6];
@@ -204,6 +235,21 @@ mod avx2 {
         }
     }
 
+    #[target_feature(enable = "avx2")]
+    fn transposed(mut square: [__m256; 8]) -> [__m256; 8] {
+        // Each round interleaves elements within the halves of a pair of rows. The last trades the halves.
+        for _ in 0..2 {
+            square = array::from_fn(|i| {
+                let [a, b] = [0, 2].map(|step| square[i / 4 * 4 + i % 4 / 2 + step]);
+                if i % 2 == 0 { _mm256_unpacklo_ps(a, b) } else { _mm256_unpackhi_ps(a, b) }
+            });
+        }
+        array::from_fn(|i| match (square[i % 4], square[i % 4 + 4]) {
+            (a, b) if i < 4 => _mm256_permute2f128_ps::<0x20>(a, b),
+            (a, b) => _mm256_permute2f128_ps::<0x31>(a, b),
+        })
+    }
+
     impl Operands {
         /// Whether `out` has something already when the sums from `k` on come.
         fn adds(&self, k: usize) -> bool {
@@ -213,7 +259,9 @@ mod avx2 {
         /// Where `N` rows of `x` have the element `k`. The last row stands in for those past it.
         #[inline(always)]
         fn rows_from<const N: usize>(&self, first: usize, k: usize) -> [*const f32; N] {
-            array::from_fn(|i| self.x.wrapping_add((first + i).min(self.rows - 1) * self.depth + k))
+            array::from_fn(|i| {
+                self.x.wrapping_add((first + i).min(self.rows - 1) * self.stride + k)
+            })
         }
     }
 }
@@ -226,7 +274,9 @@ mod tests {
     fn it_gives_libtorchs_product_in_either_layout() -> Result<()> {
         tch::manual_seed(0);
         let random = |sizes: &[i64]| Tensor::randn(sizes, tch::kind::FLOAT_CPU);
-        for (rows, depth, columns) in [(1, 16, 16), (2, 208, 48), (7, 1552, 16), (13, 32, 112)] {
+        for (rows, depth, columns) in
+            [(1, 16, 16), (2, 208, 48), (7, 1552, 16), (9, 512, 16), (65, 400, 48), (13, 32, 112)]
+        {
             let (x, bias) = (random(&[depth, rows]).tr(), random(&[columns]));
             for weight in [random(&[columns, depth]), random(&[depth, columns]).tr()] {
                 for bias in

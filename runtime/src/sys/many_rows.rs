@@ -10,6 +10,7 @@ use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
 
 use super::autograd::{is_recording, recording};
+use super::block::allocate;
 use super::inspect::inspect;
 use super::{Status, few_rows, new_tensor, node};
 use crate::error::Result;
@@ -125,6 +126,11 @@ fn product(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>
     let (x, mut weight) = (widen(x)?, widen(weight)?);
     if few_rows::suits(x.size()[0], &inspect(&weight)?) {
         return Ok(few_rows::product(&x, &weight, bias.as_ref())?.f_to_kind(kind)?);
+    }
+    if !PROCESSOR.prefers_onednn && bias.is_none() {
+        // A weight's gradient is as large as the weight, and libtorch would take new pages for each.
+        let result = allocate(&[x.size()[0], weight.size()[0]], Kind::Float, crate::Cpu.into())?;
+        return Ok(x.f_mm_out(&result, &weight.f_tr()?)?.f_to_kind(kind)?);
     }
     if !PROCESSOR.prefers_onednn {
         return Ok(x.f_linear(&weight, bias)?.f_to_kind(kind)?);

@@ -11,9 +11,9 @@ use std::{mem, ptr, thread};
 
 use tch::{Kind, Tensor};
 
+use super::Exchange;
 use super::inspect::inspect;
 use super::stream::{self, Stream};
-use super::{Exchange, number};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -70,7 +70,7 @@ library! {
     broadcast = c"ncclBroadcast"(Buffer, Buffer, usize, c_int, c_int, Comm, RawStream) -> c_int;
 }
 
-fn failure(message: &str) -> Error {
+pub(super) fn failure(message: &str) -> Error {
     Error::new(ErrorKind::Replica, format!("NCCL: {message}"))
 }
 
@@ -119,13 +119,6 @@ pub(crate) fn unique_id() -> Result<UniqueId> {
     library.check(unsafe { (library.unique_id)(&mut id) }).map(|()| id)
 }
 
-/// Fails unless `sum` is that of the numbers from 1 to `size`, of which each member has added its own.
-pub(crate) fn expect_trial_sum(sum: &Tensor, size: usize) -> Result<()> {
-    let (found, expected) = (sum.f_double_value(&[])?, (size * (size + 1) / 2) as f64);
-    let message = format!("a trial sum over a new group gave {found}, and not {expected}");
-    if found == expected { Ok(()) } else { Err(Error::new(ErrorKind::Replica, message)) }
-}
-
 /// This process's members of one group, each on a card of its own.
 pub(crate) struct Communicators {
     /// Each one's card, and its communicator until that is aborted.
@@ -135,15 +128,10 @@ pub(crate) struct Communicators {
 }
 
 impl Communicators {
-    /// Joins `cards` to a group of `size`, as the members from `first` on, and checks one known sum. It
-    /// blocks until all members have come, however long that is.
-    pub fn join(id: UniqueId, cards: &[usize], first: usize, size: usize) -> Result<Self> {
+    /// Joins `cards` to a group of `size`, as the members from `first` on. It blocks until all members have
+    /// come, however long that is. Each card must have a context, or libtorch would only note that it is current.
+    pub(super) fn join(id: UniqueId, cards: &[usize], first: usize, size: usize) -> Result<Self> {
         let library = version().and(library())?;
-        // These start each card's context. Without one, libtorch would only note that the card is current.
-        let term = |(&card, member): (&usize, usize)| {
-            number::full(&[], (member as i64 + 1).into(), (Kind::Double, tch::Device::Cuda(card)))
-        };
-        let terms = cards.iter().zip(first..).map(term).collect::<Result<Vec<_>>>()?;
         let members = Vec::from_iter(cards.iter().map(|&card| (card, AtomicPtr::default())));
         let mut init = members.iter().zip(first..).map(|((card, comm), member)| {
             // SAFETY: NCCL writes a communicator to `comm` by the end of the group, which `members` outlives.
@@ -151,15 +139,7 @@ impl Communicators {
             library.check(stream::adopting(AnyDevice::Cuda(*card), &[], init)?)
         });
         library.grouped(|| init.try_for_each(|outcome| outcome))?;
-
-        let group = Self { members, calling: Mutex::default() };
-        group.start(&terms, Exchange::Sum)?;
-        terms.iter().try_for_each(|sum| expect_trial_sum(sum, size)).map(|()| group)
-    }
-
-    /// A group of `cards`, all in this process.
-    pub fn among(cards: &[usize]) -> Result<Self> {
-        Self::join(unique_id()?, cards, 0, cards.len())
+        Ok(Self { members, calling: Mutex::default() })
     }
 
     /// Queues an exchange of `tensors`, which are alike and contiguous, one on each member's card.
@@ -221,11 +201,10 @@ impl Communicators {
     /// Ends the group. Queued work ends too, and leaves any contents in its tensors.
     pub fn abort(&self) {
         // A call that lasts is waiting to connect to a member that will not come, and only this ends it.
-        let pause = |_: &()| thread::sleep(Duration::from_millis(10));
-        let _calling =
-            self.calling.try_lock().ok().or_else(|| {
-                [(); 200].iter().map(pause).find_map(|()| self.calling.try_lock().ok())
-            });
+        let try_lock = |_| {
+            self.calling.try_lock().inspect_err(|_| thread::sleep(Duration::from_millis(10))).ok()
+        };
+        let _calling = (0..200).find_map(try_lock);
         for (card, comm) in &self.members {
             let comm = comm.swap(ptr::null_mut(), SeqCst);
             if let (Ok(library), false) = (library(), comm.is_null()) {

@@ -16,7 +16,7 @@ thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Counts `len` bytes that are about to come from the heap.
+/// Counts `len` bytes of results, whose sources are likely to have come from the heap.
 #[inline]
 pub(super) fn before_allocating(len: usize) {
     let allocated = ALLOCATED.get().saturating_add(len);
@@ -40,5 +40,5 @@ fn trim_if_grown() {
 /// The bytes of the process's private, writable mappings.
 fn data_size() -> Option<usize> {
     let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
-    Some(sizes.split(' ').nth(5)?.parse::<usize>().ok()? * super::mapping::page_size())
+    Some(sizes.split(' ').nth(5)?.parse::<usize>().ok()? * super::pages::page_size())
 }

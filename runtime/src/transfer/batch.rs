@@ -6,13 +6,12 @@ use tch::Kind;
 use super::hollow;
 use super::host::{self, Cast, Fill, Source};
 use super::overflow::can_overflow;
-use super::packing::{self, Allocation};
 use super::request::Destination;
 use super::ring::Ring;
 use super::staged::{self, OnCard};
 use crate::device::AnyDevice;
 use crate::error::Result;
-use crate::sys::block::Form;
+use crate::sys::block::{self, Block, Form};
 use crate::sys::inspect::{TensorMeta, inspect};
 use crate::sys::stream::Stream;
 use crate::sys::{tensors, threads};
@@ -83,7 +82,7 @@ impl<'a> Job<'a> {
 
 /// A row-major host tensor of dtype `to`, from elements of dtype `from` in memory or in a file.
 pub(crate) fn read(source: Source<'_>, sizes: &[i64], from: Kind, to: Kind) -> Result<tch::Tensor> {
-    let tensor = packing::allocate(sizes, to, AnyDevice::Cpu(0))?;
+    let tensor = block::allocate(sizes, to, AnyDevice::Cpu(0))?;
     host::fill(&[Fill { to: inspect(&tensor)?.bytes()?, from: source }], Cast { from, to })?;
     Ok(tensor)
 }
@@ -152,7 +151,9 @@ fn run_directions(ring: &mut Ring, directions: &[Vec<Job<'_>>]) -> Result<Vec<Te
     Ok(match (from, to) {
         (Cpu(_), Cpu(_)) => vec![within_host(jobs)?.0],
         (Cpu(_), Cuda(card)) if background => vec![upload_in_background(ring, jobs, card)?],
-        (Cpu(_), Cuda(_)) if !few || directions.len() > 1 => upload(ring, directions)?,
+        (Cpu(_), Cuda(_)) if !few || directions.len() > 1 || !Ring::waits() => {
+            upload(ring, directions)?
+        }
         (Cuda(card), Cpu(_)) if !few => vec![download(ring, jobs, card)?],
         (Cuda(card), Cuda(_)) => vec![between_cards(ring, jobs, card)?],
         _ => vec![one_by_one(jobs)?],
@@ -162,19 +163,21 @@ fn run_directions(ring: &mut Ring, directions: &[Vec<Job<'_>>]) -> Result<Vec<Te
 /// How many tensors a thread makes at a time.
 const TENSORS_PER_TASK: usize = 128;
 
-/// Wraps each job's allocation in a tensor.
-fn make_tensors(jobs: &[Job<'_>], places: &[Allocation]) -> Result<Tensors> {
-    let tensor = |(job, place): (&Job<'_>, &Allocation)| {
-        place.tensor(job.direction.cast.to, Form::Like(job.source), job.trainable)
+/// Wraps each job's block in a tensor.
+fn make_tensors(jobs: &[Job<'_>], blocks: SmallVec<[Block; 4]>) -> Result<Tensors> {
+    let tensor = |(job, block): (&Job<'_>, Block)| {
+        block.into_tensor(job.direction.cast.to, Form::Like(job.source), job.trainable)
     };
     if jobs.len() <= TENSORS_PER_TASK {
-        return jobs.iter().zip(places).map(tensor).collect();
+        return jobs.iter().zip(blocks).map(tensor).collect();
     }
     // For small tensors, making them takes longer than copying them.
+    let mut blocks = blocks.into_iter();
     let mut made: Vec<_> = jobs.chunks(TENSORS_PER_TASK).map(|_| Vec::new()).collect();
-    let tasks = jobs.chunks(TENSORS_PER_TASK).zip(places.chunks(TENSORS_PER_TASK)).zip(&mut made);
-    threads::for_each(tasks.collect(), |((jobs, places), made), (): &mut ()| {
-        *made = jobs.iter().zip(places).map(tensor).collect::<Result<_>>()?;
+    let tasks =
+        jobs.chunks(TENSORS_PER_TASK).map(|jobs| Vec::from_iter(jobs.iter().zip(&mut blocks)));
+    threads::for_each(tasks.zip(&mut made).collect(), |(task, made), (): &mut ()| {
+        *made = task.into_iter().map(tensor).collect::<Result<_>>()?;
         Ok(())
     })?;
     let mut tensors = Tensors::with_capacity(jobs.len());
@@ -182,9 +185,8 @@ fn make_tensors(jobs: &[Job<'_>], places: &[Allocation]) -> Result<Tensors> {
     Ok(tensors)
 }
 
-fn place(jobs: &[Job<'_>]) -> Result<SmallVec<[Allocation; 4]>> {
-    // What is fetched in the background is used once, and then dropped.
-    packing::place(jobs.iter().map(Job::result_bytes), jobs[0].direction.background)
+fn place(jobs: &[Job<'_>]) -> Result<SmallVec<[Block; 4]>> {
+    Block::for_results(jobs.iter().map(Job::result_bytes))
 }
 
 fn within_host(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
@@ -194,7 +196,8 @@ fn within_host(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
         fills.push(Fill { to: place.bytes(), from: job.elements()? });
     }
     let infinite = host::fill_for(jobs[0].direction.background, &fills, jobs[0].direction.cast)?;
-    Ok((make_tensors(jobs, &places)?, !infinite))
+    drop(fills);
+    Ok((make_tensors(jobs, places)?, !infinite))
 }
 
 /// The jobs' tensors on their card, yet to be written, and the same as vectors.
@@ -240,9 +243,9 @@ fn sources_as_vectors(jobs: &[Job<'_>]) -> Result<Vec<tch::Tensor>> {
 
 fn download(ring: &mut Ring, jobs: &[Job<'_>], card: usize) -> Result<Tensors> {
     let places = place(jobs)?;
-    let targets: Vec<_> = places.iter().map(Allocation::bytes).collect();
+    let targets: Vec<_> = places.iter().map(Block::bytes).collect();
     staged::download(ring, (card, sources_as_vectors(jobs)?), &targets, jobs[0].direction.cast)?;
-    make_tensors(jobs, &places)
+    make_tensors(jobs, places)
 }
 
 fn between_cards(ring: &mut Ring, jobs: &[Job<'_>], from: usize) -> Result<Tensors> {

@@ -8,8 +8,8 @@ use super::overflow::can_overflow;
 use crate::error::Result;
 use crate::sys::block::{Block, HOST_ALIGNMENT};
 use crate::sys::bytes::Bytes;
-use crate::sys::mapping::HUGE_PAGE;
 use crate::sys::medium::Medium;
+use crate::sys::pages::{self, HUGE_PAGE};
 use crate::sys::threads;
 
 /// Less work than this is not worth waking a thread for.
@@ -136,12 +136,18 @@ pub(super) fn fill_for(use_at_once: bool, fills: &[Fill<'_>], cast: Cast) -> Res
         }
     }
     let stretch_of = |fill: &Fill<'_>| fill.to.address() / stretch;
+    pieces.sort_by_key(stretch_of);
     let mut tasks: Vec<_> = pieces.chunk_by(|a, b| stretch_of(a) == stretch_of(b)).collect();
     // Replicas then read each part of their source while it is still in the cache.
     tasks.sort_by_key(|task| match task[0].from {
         Source::Memory(from) => from.address() as u64,
         Source::File { offset, .. } => offset,
     });
+    let run = |task: &[Fill<'_>], scratch: &mut _| {
+        let last = task[task.len() - 1].to;
+        pages::prepare(task[0].to.address()..last.address() + last.len(), total);
+        run(task, scratch)
+    };
     threads::for_each(tasks, run).map(|()| infinite.load(Ordering::Relaxed))
 }
 

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | rebuild a value, and decide where each tensor goes | [`values`], [`request`] |
 //! | find the ties and overlapping views, and keep them | [`copy`], [`plan`], [`overlap`], [`views`] |
-//! | copy dense tensors as one batch | [`batch`]; on the host [`packing`] and [`host`] |
+//! | copy dense tensors as one batch | [`batch`]; on the host [`host`] |
 //! | stream them to, from and between cards | [`staged`], [`chunk`], [`ring`], [`card`] |
 //! | read tensors that have no memory from their files, or make their values | [`hollow`] |
 //! | fetch the weights of the next stage | [`ahead`] |
@@ -22,7 +22,6 @@ mod leaf;
 mod overflow;
 mod overlap;
 mod overwrite;
-mod packing;
 mod plan;
 mod request;
 mod ring;
@@ -39,7 +38,6 @@ pub(crate) use overlap::{Sets, sweep};
 pub(crate) use overwrite::{
     Overwrite, assign, assign_together, contradictions, overwrite, same_bits, without_repeats,
 };
-pub(crate) use packing::allocate;
 pub(crate) use request::{Copying, Request, RequestPolicy, Route, Transfer};
 pub(crate) use ring::InFlight;
 pub(crate) use values::{host_values, transfer, transfer_each};

@@ -64,13 +64,18 @@ impl Ring {
     pub fn run<T>(transfer: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let mut ring = Self::default();
         let outcome = transfer(&mut ring);
-        if outcome.is_ok() && LEFT_RUNNING.with_borrow(Option::is_some) {
+        if outcome.is_ok() && !Self::waits() {
             LEFT_RUNNING.with_borrow_mut(|rings| rings.get_or_insert_default().push(ring));
             return outcome;
         }
         let waits = ring.streams.iter().map(|stream| stream.mark()?.wait());
         let finished = waits.fold(Ok(()), Result::and);
         outcome.and_then(|value| finished.map(|()| value))
+    }
+
+    /// Whether a transfer ends with its waits.
+    pub fn waits() -> bool {
+        LEFT_RUNNING.with_borrow(Option::is_none)
     }
 
     /// Notes that work is about to be queued on the current stream of `card`.

@@ -1,6 +1,8 @@
 //! What moves take from the system, and give back. Each test has a process to itself.
 #![cfg(target_os = "linux")]
 
+use std::time::Duration;
+
 use typetorch::ErrorKind;
 use typetorch::optim::AdamW;
 use typetorch::prelude::*;
@@ -12,6 +14,65 @@ use crate::models::{Head, raw, values};
 fn model() -> Vec<tch::Tensor> {
     let sizes = [786_432; 64].into_iter().chain([1024; 2000]);
     sizes.map(|size| tch::Tensor::ones([size], tch::kind::FLOAT_CPU)).collect()
+}
+
+/// The MiB that the process has, and that the system cannot take from it.
+fn held() -> i64 {
+    let all = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let field = |name| {
+        all.split(name).nth(1).unwrap().split_whitespace().next().unwrap().parse::<i64>().unwrap()
+    };
+    (field("Rss:") - field("LazyFree:")) / 1024
+}
+
+/// Whether `holds` comes to be true within a minute.
+fn soon(holds: impl Fn() -> bool) -> bool {
+    (0..3000).any(|_| {
+        holds() || {
+            std::thread::sleep(Duration::from_millis(20));
+            false
+        }
+    })
+}
+
+#[test]
+fn a_dropped_results_memory_is_offered_to_the_system_reused_and_given_back() {
+    alone(|| {
+        let model = model();
+        let before = held();
+        drop(model.to_device(CpuN::<1>).unwrap());
+        assert!(
+            held() - before < 40 && status_mib("VmRSS") - before > 190,
+            "{} MiB",
+            held() - before
+        );
+        for sign in [-1, 1, -1] {
+            let changed =
+                Vec::from_iter(model.iter().map(|tensor| tensor.shallow_clone().fill_(sign)));
+            assert!(
+                changed
+                    .to_device(CpuN::<1>)
+                    .unwrap()
+                    .iter()
+                    .all(|copy| copy.max().int64_value(&[]) == sign)
+            );
+        }
+        assert!(status_mib("VmHWM") - before < 200 + 24, "{} MiB", status_mib("VmHWM") - before);
+        typetorch::empty_cache().unwrap();
+        assert!(status_mib("VmRSS") - before < 16, "{} MiB", status_mib("VmRSS") - before);
+
+        // Results that grow do not add up, and a small loop keeps no large result's memory.
+        for mib in [100, 110, 120, 130] {
+            drop(
+                [tch::Tensor::ones([mib << 18], tch::kind::FLOAT_CPU)]
+                    .to_device(CpuN::<1>)
+                    .unwrap(),
+            );
+        }
+        assert!(status_mib("VmRSS") - before < 130 + 24, "{} MiB", status_mib("VmRSS") - before);
+        assert!(soon(|| ToDevice::to_device(&model[0], CpuN::<1>).is_ok()
+            && status_mib("VmRSS") - before < 24));
+    });
 }
 
 #[test]
@@ -30,7 +91,7 @@ fn a_move_takes_its_result_and_a_surviving_leaf_pins_little() {
             "{} MiB at the peak",
             status_mib("VmHWM") - before
         );
-        assert!(status_mib("VmRSS") - before < 6 * 8, "{} MiB kept", status_mib("VmRSS") - before);
+        assert!(soon(|| held() - before < 6 * 8), "{} MiB kept", held() - before);
         assert!(survivors.iter().all(|survivor| survivor.eq(1).all().is_nonzero()));
     });
 }
@@ -76,6 +137,7 @@ fn running_out_of_memory_is_an_error_and_the_source_is_untouched() {
         let before = values(&model.0);
         // Starts libtorch's threads while there is room for their stacks.
         drop(model.to_device(CpuN::<1>).unwrap());
+        typetorch::empty_cache().unwrap();
         let limit = Some((status_mib("VmSize") as u64 + 100) << 20);
         rustix::process::setrlimit(
             rustix::process::Resource::As,
@@ -89,6 +151,13 @@ fn running_out_of_memory_is_an_error_and_the_source_is_untouched() {
             "{error}"
         );
         assert_eq!(values(&model.0), before);
+        // Under a limit, what is dropped must be there for libtorch's own allocations.
+        drop(
+            Vec::from_iter(model.1[..25].iter().map(tch::Tensor::shallow_clone))
+                .to_device(CpuN::<1>)
+                .unwrap(),
+        );
+        assert!(tch::Tensor::f_empty([75 << 18], tch::kind::FLOAT_CPU).is_ok());
     });
 }
 

@@ -6,9 +6,9 @@ use typetorch::optim::Sgd;
 use typetorch::prelude::*;
 use typetorch_tests::devices_but_mps;
 
-use crate::launch::in_two_ranks;
 use crate::model::{Reduction, assert_close, cpus, data, gradients, loss, net, weights};
 use crate::writes::check_merges;
+use typetorch_tests::launch::in_two_ranks;
 
 #[test]
 fn a_change_that_is_not_the_same_on_every_rank_is_an_error_until_it_is() {

@@ -5,7 +5,6 @@ mod agreeing;
 mod failures;
 mod gradients;
 mod joining;
-mod launch;
 mod model;
 mod nccl;
 mod overlap;

@@ -9,8 +9,8 @@ use typetorch_tests::process::alone_with;
 use typetorch_tests::simulator::Simulator;
 use typetorch_tests::{cards, skip};
 
-use crate::launch::{by_hand, in_ranks, own_device, rank_folder};
 use crate::model::{Reduction, assert_close, data, gradients, loss, net};
+use typetorch_tests::launch::{by_hand, in_ranks, own_device, rank_folder};
 
 const WARNING: &str = "since NCCL cannot be used";
 

@@ -10,8 +10,8 @@ use typetorch_tests::process::alone_with;
 use typetorch_tests::simulator::Simulator;
 use typetorch_tests::{cards, devices_but_mps, skip};
 
-use crate::launch::{in_two_ranks, own_device};
 use crate::model::{Reduction, data, gradients, loss, net};
+use typetorch_tests::launch::{in_two_ranks, own_device};
 
 type Layers<D> = Vec<Stage<Linear<16, 16, D>>>;
 type Rows<D> = Tensor<shape![Batch, 16], f32, D>;
@@ -138,6 +138,27 @@ fn a_rank_that_is_in_another_call_recalls_those_in_a_usual_step() {
         world.sum([1.0]).unwrap();
         std::thread::sleep(Duration::from_millis(700 * world.rank() as u64));
         assert_eq!(step().unwrap(), first);
+    });
+}
+
+#[test]
+fn a_gradient_that_autograd_still_needs_is_not_summed_in_place() {
+    in_two_ranks(|world, _| {
+        let model = [(); 3].map(|()| Parameter::<S1<32>, f64, Cpu>::new(Tensor::ones(Cpu)));
+        let mut parallel = DataParallel::new_with(
+            model,
+            [own_device(world)],
+            &ParallelOptions::new().bucket_size(0),
+        )
+        .unwrap();
+        let x = Tensor::<shape![Batch, 32], f64, _>::ones_sized([1, 32], Cpu);
+        // All three get views of one tensor.
+        let passed = parallel.backward(&x, |_, weights, x| {
+            let rows = weights.iter().map(|weight| weight.reshape(to![Batch, 32]));
+            Ok(Loss::mean(rows.fold(x, |sum, row| sum + row).square().sum(), 3))
+        });
+        passed.unwrap();
+        assert_eq!(gradients(parallel.model()), [8.0; 96]);
     });
 }
 

@@ -9,8 +9,8 @@ use typetorch::prelude::*;
 use typetorch::tch::Kind;
 use typetorch_tests::{devices_but_mps, seeded};
 
-use crate::launch::in_two_ranks;
 use crate::model::wave;
+use typetorch_tests::launch::in_two_ranks;
 
 type Rows<D> = Tensor<shape![Batch, 3], f64, D>;
 

@@ -8,9 +8,9 @@ use typetorch::nn::{BatchNorm2d, Dropout};
 use typetorch::optim::{AdamW, Optimizer};
 use typetorch::prelude::*;
 
-use crate::launch::{by_hand, in_two_ranks, rank_folder, torchrun, two_launchers};
 use crate::model::{Reduction, assert_close, cpus, data, loss, net, weights};
 use crate::state::images;
+use typetorch_tests::launch::{by_hand, in_two_ranks, rank_folder, torchrun, two_launchers};
 
 /// The rows of each step. Some leave a rank or a replica with none.
 const SIZES: [usize; 6] = [13, 1, 8, 3, 5, 13];

@@ -8,8 +8,8 @@ use typetorch::optim::{AdamW, LossScaler};
 use typetorch::prelude::*;
 use typetorch_tests::{commands::succeed, devices_but_mps};
 
-use crate::launch::{Running, as_rank, by_hand, in_two_ranks, rank_folder};
 use crate::model::{Net, data, net};
+use typetorch_tests::launch::{Running, as_rank, by_hand, in_two_ranks, rank_folder};
 
 #[derive(Parameters)]
 struct State {

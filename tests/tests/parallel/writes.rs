@@ -74,11 +74,11 @@ fn a_frozen_base_is_copied_once_and_again_only_after_a_write() {
                 Ok(Loss::sum(base.forward(&head.forward(&x)).sum()))
             });
             stepped.unwrap();
-            simulator.count(c"peer_bytes")
+            simulator.count(c"peer_bytes") + simulator.count(c"nccl_bytes")
         };
         assert!((0..3).all(|_| bytes_of_a_step() < 1000));
         base *= 2.0;
-        assert_eq!(bytes_of_a_step() / (4 * 4096), cards().len() - 1);
+        assert_eq!(bytes_of_a_step() / (4 * 4096), cards().len());
         assert!(bytes_of_a_step() < 1000);
     });
 }

@@ -7,7 +7,7 @@ use typetorch_tests::process::alone_with;
 use typetorch_tests::simulator::Simulator;
 use typetorch_tests::{cards, skip};
 
-use crate::launch::{in_two_ranks, own_device};
+use typetorch_tests::launch::{in_two_ranks, own_device};
 
 const STAGES: u64 = 12;
 
@@ -15,7 +15,7 @@ const STAGES: u64 = 12;
 const STAGE: u64 = (2 << 20) + 4096;
 
 /// Each card's peak in steps of a model that is sharded over `owners`, against its share of the weights, their
-/// gradients and AdamW's state.
+/// gradients and AdamW's state, and two stages' weights and gradients.
 fn check(devices: &[AnyDevice], owners: u64) {
     let Some(simulator) = Simulator::find() else {
         return skip("a card's peak: it needs the simulated cards");
@@ -47,7 +47,7 @@ fn check(devices: &[AnyDevice], owners: u64) {
             let peak = simulator.take_peak(card);
             eprintln!("{}", (peak as f64 - 4.0 * share as f64) / STAGE as f64);
             assert!(
-                (4 * share..4 * share + STAGE * 21 / 10).contains(&peak),
+                (4 * share..4 * share + 2 * 2 * STAGE).contains(&peak),
                 "{peak} with a share of {share}"
             );
         }

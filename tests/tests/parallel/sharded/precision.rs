@@ -4,8 +4,8 @@ use typetorch::optim::{LossScaler, Sgd};
 use typetorch::prelude::*;
 
 use super::model::{IN_ORDER, Net, net, rows, stage_by_stage};
-use crate::launch::{in_two_ranks, own_device};
 use crate::model::weights;
+use typetorch_tests::launch::{in_two_ranks, own_device};
 
 #[test]
 fn a_scaled_run_in_f16_skips_and_takes_the_steps_of_whole_replicas() {

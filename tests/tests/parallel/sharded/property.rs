@@ -10,8 +10,8 @@ use typetorch::prelude::*;
 use typetorch_tests::{devices_but_mps, seeded};
 
 use super::model::{BLOCKS, IN_ORDER, Net, Rows, net, rows};
-use crate::launch::{in_ranks, own_device};
 use crate::model::{assert_close, closure, weights};
+use typetorch_tests::launch::{in_ranks, own_device};
 
 #[derive(Clone, Debug)]
 enum Route {

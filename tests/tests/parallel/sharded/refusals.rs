@@ -5,8 +5,8 @@ use typetorch::optim::AdamW;
 use typetorch::prelude::*;
 
 use super::model::{IN_ORDER, loss, net, rows, stage_by_stage};
-use crate::launch::{in_ranks, in_two_ranks};
 use crate::model::cpus;
+use typetorch_tests::launch::{in_ranks, in_two_ranks};
 
 #[track_caller]
 fn assert_says<T>(outcome: typetorch::Result<T>, text: &str) {

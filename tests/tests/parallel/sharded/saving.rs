@@ -8,8 +8,8 @@ use typetorch::optim::AdamW;
 use typetorch::prelude::*;
 
 use super::model::{SIZES, drawn, loss, net, rows, stage_by_stage, trained_alone};
-use crate::launch::{by_hand_with, in_ranks, own_device, rank_folder, two_launchers};
 use crate::model::{assert_close, weights};
+use typetorch_tests::launch::{by_hand_with, in_ranks, own_device, rank_folder, two_launchers};
 
 #[derive(Parameters)]
 struct State {

@@ -8,7 +8,8 @@ use std::{env, net::TcpListener};
 
 use tempfile::NamedTempFile;
 use typetorch::{AnyDevice, World};
-use typetorch_tests::commands::succeed;
+
+use crate::commands::succeed;
 
 const FOLDER: &str = "TYPETORCH_TEST_RANK_FOLDER";
 
@@ -31,6 +32,7 @@ impl Running {
         Self { child: command.stdout(Stdio::null()).stderr(file).spawn().unwrap(), messages }
     }
 
+    /// Waits for it.
     #[track_caller]
     pub fn assert_passes(self) {
         self.messages();
@@ -127,6 +129,7 @@ pub fn by_hand_with(
     (0..size).map(start).collect()
 }
 
+/// The same for two on one machine.
 pub fn by_hand(folder: &Path) -> [Running; 2] {
     by_hand_with(folder, 2, 2, &[]).try_into().ok().unwrap()
 }
@@ -148,12 +151,13 @@ pub fn in_ranks(
         .collect()
 }
 
+/// The same for two on one machine.
 pub fn in_two_ranks(body: impl FnOnce(&World, &Path)) {
     in_ranks([2, 2], &[], body);
 }
 
 /// A card for this rank, which is its own if there are enough. With none, the CPU.
 pub fn own_device(world: &World) -> AnyDevice {
-    let cards = typetorch_tests::cards();
+    let cards = crate::cards();
     world.rank().checked_rem(cards.len()).map_or(AnyDevice::Cpu(0), |card| cards[card])
 }

@@ -1,72 +1,66 @@
-"""Moves the checkpoint that the argument names, once for each request read.
+"""Does the work that the first argument names on the checkpoint that the second does.
 
-A request is `QUESTION FROM TO DTYPE COPIES CALLS`, where the question is `fresh` or `again` for a
-time, `peak` or `checksum`. With THP_MEM_ALLOC_ENABLE set, this is PyTorch at its best, and its
-copies do not block.
+The work is `FROM ROUTE DTYPE COPIES PARTS`. It answers the lines that `contender.rs` describes.
 """
 
-import ctypes
 import os
 import sys
 import time
-from functools import cache
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
-TUNED = "THP_MEM_ALLOC_ENABLE" in os.environ
+work, path = sys.argv[1:]
+if "SIM_CUDA_PATH" in os.environ:
+    # A rehearsal: Python cannot see simulated cards.
+    work = work.replace("cuda:0", "cpu")
+source, route, dtype_name, copies, parts = work.split()
+devices = [torch.device(name) for name in route.split(",")]
+dtype = getattr(torch, dtype_name)
 
 
-@cache
-def model(device: str) -> list[torch.Tensor]:
-    stored = load_file(sys.argv[1])
-    return [stored[str(i)].to(device, copy=True).requires_grad_() for i in range(len(stored))]
+def read() -> list[torch.Tensor]:
+    stored = load_file(path)
+    tensors = [stored[str(i)].to(source, copy=True) for i in range(len(stored))]
+    if parts == "Gather":
+        return [part.clone() for part in tensors[0].chunk(4)] + tensors
+    return [tensor.requires_grad_(parts == "Whole") for tensor in tensors]
 
 
-def move(source: str, route: list[str], dtype: torch.dtype) -> list[torch.Tensor]:
+model = [] if source == "file" else read()
+
+
+def move() -> list[torch.Tensor]:
+    if parts == "Scatter":
+        return [part.clone() for part in model[0].chunk(4)]
+    if parts == "Gather":
+        return [torch.cat(model[:4])]
     if source == "file":
-        tensors = list(load_file(sys.argv[1], device=route[0]).values())
+        tensors = list(load_file(path, device=str(devices[0])).values())
     else:
-        tensors = model(source)
-        for device in map(torch.device, route):
+        tensors = model
+        for device in devices:
             with torch.no_grad():
-                tensors = [t.to(device, dtype, TUNED, True).requires_grad_() for t in tensors]
-    if "cuda" in source + "".join(route):
+                tensors = [t.to(device, dtype, False, True).requires_grad_() for t in tensors]
+    if "cuda" in work:
         torch.cuda.synchronize()
     return tensors
 
 
-def status(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-
 def answer(request: str) -> float:
-    if "SIM_CUDA_PATH" in os.environ:
-        # A rehearsal: Python cannot see simulated cards.
-        request = request.replace("cuda:0", "cpu")
-    question, source, route, dtype, copies, calls = request.split()
-    arguments = source, route.split(","), getattr(torch, dtype)
-    if source != "file":
-        model(source)
-    if question != "again":
-        ctypes.CDLL(None).malloc_trim(0)
-        torch.cuda.empty_cache()
-    if question == "peak":
-        Path("/proc/self/clear_refs").write_text("5")
-        before = status("VmRSS")
     count = range(int(copies))
+    if request == "checksum":
+        results = [t.detach().cpu() for _ in count for t in move()]
+        return sum(int(t.view(-1).view(torch.int16).sum()) for t in results)
     start = time.perf_counter()
-    for _ in range(int(calls)):
-        results = [move(*arguments) for _ in count]
-    elapsed = time.perf_counter() - start
-    if question == "peak":
-        return (status("VmHWM") - before) / 1024
-    if question == "checksum":
-        return sum(int(t.detach().cpu().view(-1).view(torch.int16).sum()) for t in results[-1])
-    return elapsed * 1e3 / int(calls)
+    if request == "once":
+        _kept = [move() for _ in count]
+        return (time.perf_counter() - start) * 1e3
+    for _ in range(int(request)):
+        [move() for _ in count]
+    return (time.perf_counter() - start) * 1e3 / int(request)
 
 
+print("ready", flush=True)
 for line in sys.stdin:
-    print(answer(line), flush=True)
+    print(answer(line.strip()), flush=True)

@@ -16,6 +16,20 @@ pub fn small() -> Vec<Vec<i64>> {
     [vec![32, 32], vec![32]].into_iter().cycle().take(2000).collect()
 }
 
+/// 3,000 tensors of 1 to 4,096 elements, whose sides are all sorts of numbers.
+pub fn uneven() -> Vec<Vec<i64>> {
+    let side = |index: i64, step: i64| 1 + index * step % 64;
+    (0..3000)
+        .map(|index| {
+            if index % 3 == 0 {
+                vec![side(index, 7)]
+            } else {
+                vec![side(index, 37), side(index / 5, 11)]
+            }
+        })
+        .collect()
+}
+
 /// ResNet-18's 62 parameters: 45 MiB.
 pub fn resnet18() -> Vec<Vec<i64>> {
     let mut convolutions = vec![(64, 3, 7)];

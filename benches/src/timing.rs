@@ -9,6 +9,12 @@ use anyhow::Result;
 /// How often the contenders take turns.
 const ROUNDS: usize = 5;
 
+/// How many whole runs a published figure is from.
+pub const RUNS: usize = 3;
+
+/// How long a new process rests before work that a program does once.
+pub const IDLE: Duration = Duration::from_secs(5);
+
 /// Does the work once, and returns its milliseconds.
 pub type Contender<'a> = &'a mut dyn FnMut() -> Result<f64>;
 
@@ -71,6 +77,38 @@ impl fmt::Display for Millis {
         let (value, unit) = if self.0 < 0.1 { (self.0 * 1e3, "µs") } else { (self.0, "ms") };
         let decimals = if value < 10.0 { 2 } else { usize::from(value < 100.0) };
         f.pad(&format!("{value:.decimals$} {unit}"))
+    }
+}
+
+/// Our times, and how many times faster than a peer we were, in each whole run.
+#[derive(Default)]
+pub struct Ratios {
+    times: Vec<f64>,
+    /// From the least.
+    pub all: Vec<f64>,
+}
+
+impl Ratios {
+    /// Adds a run.
+    pub fn add(&mut self, ours: f64, theirs: f64) {
+        for (list, value) in [(&mut self.times, ours), (&mut self.all, theirs / ours)] {
+            list.push(value);
+            list.sort_by(f64::total_cmp);
+        }
+    }
+
+    /// The least and the greatest.
+    pub fn range(&self) -> String {
+        let ends = self.all.first().zip(self.all.last());
+        ends.map(|(least, most)| format!("{least:.2} to {most:.2}x")).unwrap_or_default()
+    }
+}
+
+/// Two cells of a table: our median time, and the range.
+impl fmt::Display for Ratios {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = self.times.get(self.times.len() / 2).map(|&time| Millis(time).to_string());
+        write!(f, "{} | {}", time.unwrap_or_default(), self.range())
     }
 }
 

@@ -44,8 +44,8 @@ fn batches(rows: usize) -> Result<()> {
         || x.as_tch().chunk(4, 0).iter().map(copy).collect::<Vec<_>>(),
     )?;
     let shards = x.scatter(devices)?;
-    let moved = || shards.iter().map(|shard| copy(shard.as_tch())).collect::<Vec<_>>();
-    compare("gather from 4", || shards.gather(Cpu).unwrap(), || tch::Tensor::cat(&moved(), 0))?;
+    let parts = Vec::from_iter(shards.iter().map(Tensor::as_tch));
+    compare("gather from 4", || shards.gather(Cpu).unwrap(), || tch::Tensor::cat(&parts, 0))?;
     compare(
         "a tensor's to_dtype",
         || x.to_dtype::<bf16>().unwrap(),

@@ -10,7 +10,7 @@ use crate::dtype;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::sys::block::allocate;
 use crate::sys::inspect::{Id, inspect};
-use crate::transfer::{Copying, Request, Transfer};
+use crate::transfer::{Copying, Overwrite, Request, Source, Transfer, overwrite};
 use crate::tree::{
     BatchPolicy, LeafRef, LeafType, Moves, NodeMut, Path, Rebuild, Role, Tree, each_node_mut,
 };
@@ -90,7 +90,7 @@ pub(super) struct Joiner<Whole> {
 
 impl<Whole: Tree<Moves>> Joiner<Whole> {
     pub fn new(device: impl Device, source: ShardSource) -> Self {
-        let request = Request::to(device, Copying::IfNeeded);
+        let request = Request::to(device, Copying::IfApart);
         Self {
             transfer: Transfer::default(),
             request,
@@ -260,12 +260,26 @@ fn concatenate(parts: &[tch::Tensor], axis: Option<usize>) -> Result<tch::Tensor
         Some(axis) => {
             let mut sizes = first.sizes().to_vec();
             sizes[axis] = parts.iter().map(|part| part.size()[axis]).sum();
-            tch::Tensor::f_cat_out(
-                &allocate(&sizes, first.kind()?, first.device()?)?,
-                parts,
-                axis as i64,
-            )?
+            fill_from(allocate(&sizes, first.kind()?, first.device()?)?, parts, axis)?
         }
         None => parts[0].f_to_device_(parts[0].device(), first.kind()?, false, true)?,
     })
+}
+
+/// Writes `parts` end to end into `whole`. On the host, libtorch would use one thread for it.
+fn fill_from(whole: tch::Tensor, parts: &[tch::Tensor], axis: usize) -> Result<tch::Tensor> {
+    let metas = parts.iter().map(inspect).collect::<Result<Vec<_>>>()?;
+    let is_plain = metas
+        .iter()
+        .all(|meta| meta.contiguous && meta.device().is_ok_and(|device| device.is_cpu()));
+    if axis > 0 || !is_plain || whole.numel() < 1 << 16 {
+        return Ok(tch::Tensor::f_cat_out(&whole, parts, axis as i64)?);
+    }
+    let places =
+        whole.f_split_with_sizes(Vec::from_iter(metas.iter().map(|meta| meta.sizes()[0])), 0)?;
+    let writes = places.iter().zip(&metas).map(|(tensor, meta)| {
+        Ok(Overwrite { tensor, source: Source::Memory(meta.bytes()?), kind: meta.kind()? })
+    });
+    overwrite(&writes.collect::<Result<Vec<_>>>()?)?;
+    Ok(whole)
 }

@@ -21,6 +21,10 @@ pub(super) fn zip(
     let mut postponed = Vec::new();
     for (own, other) in pairs {
         let mut update_one = || {
+            // Two models that are sharded alike have such a pair on another rank.
+            if own.meta()?.is_elsewhere() && other.meta()?.is_elsewhere() {
+                return Ok(());
+            }
             crate::outline::make_writable(&own.tensor)?;
             let (meta, mut theirs) = (own.meta()?, other.readable()?);
             let kind = meta.kind()?;

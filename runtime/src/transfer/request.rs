@@ -52,6 +52,8 @@ pub(crate) enum Copying {
     IfNeeded,
     /// The same, but a cache must be all the copy's own, not only those of its tensors that are converted.
     ButCaches,
+    /// As `IfNeeded`, for a caller that will copy it anyway: logical CPUs count as one place.
+    IfApart,
     /// A leaf that is not already in place is an error.
     Never,
 }
@@ -135,7 +137,8 @@ impl Policy for RequestPolicy<'_> {
             let raw = new.role == Role::Raw;
             let routed = self.routed(now, raw, at, cx);
             device = self.place(now, routed, [leaf.declared.placement, new.placement])?;
-            let in_place = self.check_move(now, routed, device, raw)?;
+            let in_place =
+                self.check_move(now, routed, device, raw || copying == Copying::IfApart)?;
             kind = self.new_kind(leaf, new, self.dtype(at, cx))?;
             let always =
                 copying == Copying::Always || copying == Copying::ButCaches && at.transient;

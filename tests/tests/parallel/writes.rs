@@ -7,7 +7,7 @@ use typetorch::optim::Sgd;
 use typetorch::prelude::*;
 use typetorch::tch::COptimizer;
 use typetorch_tests::simulator::Simulator;
-use typetorch_tests::{cards, devices_but_mps, process::alone, skip};
+use typetorch_tests::{cards, devices_but_mps, process::alone_with, skip};
 
 use crate::model::{cpus, weights};
 use crate::state::images;
@@ -62,7 +62,7 @@ fn a_frozen_base_is_copied_once_and_again_only_after_a_write() {
     let Some(simulator) = Simulator::find() else {
         return skip("counting copies: it needs the simulated cards");
     };
-    alone(|| {
+    alone_with(&[("SIM_CUDA_DEVICES", "3")], || {
         let mut model = (Linear::<1, 4096, Cpu>::new(Cpu), Linear::<1, 1, Cpu>::new(Cpu));
         model.freeze("0").unwrap();
         let mut parallel = DataParallel::new(model, cards()).unwrap();

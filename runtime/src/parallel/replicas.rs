@@ -104,7 +104,7 @@ impl Replicas {
     ) -> Result<Result<T>> {
         let all = Vec::from_iter(self.workers.iter().filter_map(|worker| worker.gathering.clone()));
         let streams = Stream::current_on(if all.is_empty() { &[] } else { &self.threads.devices })?;
-        // Replicas read each other's weights on the streams for exchanges.
+        // Replicas read each other's weights on the streams for exchanges: after the writes so far, and before the next.
         let pairs = streams.iter().filter(|_| all.len() > 1);
         let pairs = pairs.map(|&own| Ok((own, Stream::for_exchanges(own.card())?)));
         let pairs = pairs.collect::<Result<Vec<_>>>()?;

@@ -5,11 +5,13 @@ use std::path::Path;
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 use typetorch::Failure;
-use typetorch::optim::Sgd;
+use typetorch::optim::{AdamW, Sgd};
 use typetorch::prelude::*;
 use typetorch_tests::{devices_but_mps, seeded};
 
-use super::model::{BLOCKS, IN_ORDER, Net, Rows, net, rows};
+use super::model::{
+    BLOCKS, IN_ORDER, Net, Rows, SIZES, loss, net, rows, stage_by_stage, trained_alone,
+};
 use crate::model::{assert_close, closure, weights};
 use typetorch_tests::launch::{in_ranks, own_device};
 
@@ -235,4 +237,16 @@ fn two_machines_that_shard_over_their_devices_give_one_devices_results() {
     in_ranks([2, 1], &[], |world, folder| {
         run(10, Just(vec![own_device(world), AnyDevice::Cpu(1)]), true, folder);
     });
+}
+
+/// Nothing here waits between a step's writes and the next one's reads.
+#[test]
+fn steps_in_a_row_read_each_others_weights() {
+    let devices = Vec::from_iter(devices_but_mps().into_iter().rev().take(3));
+    let mut parallel = DataParallel::new_with(net(0), devices, &stage_by_stage()).unwrap();
+    let mut optimizer = AdamW::new(parallel.model(), 0.05).unwrap();
+    for (step, &count) in SIZES.iter().enumerate() {
+        parallel.step(&mut optimizer, &rows(step, count), loss).unwrap();
+    }
+    assert_close(&weights(parallel.model()), &weights(&trained_alone(SIZES.len()).0));
 }

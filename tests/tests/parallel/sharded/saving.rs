@@ -35,8 +35,8 @@ fn train(folder: &Path, end: usize, during: impl Fn(Moment, usize) + Sync) {
     if path.exists() {
         (parallel.model_mut(), &mut state).load(&path).unwrap();
     }
-    for step in state.steps..end {
-        let shard = world.shard(&rows(step, SIZES[step])).unwrap();
+    for (step, &count) in SIZES.iter().enumerate().take(end).skip(state.steps) {
+        let shard = world.shard(&rows(step, count)).unwrap();
         let stepped = parallel.step(&mut state.optimizer, &shard, |device, net, x| {
             let loss = loss(device, net, x);
             during(Moment::Step, step);

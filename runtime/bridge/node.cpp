@@ -1,6 +1,7 @@
 // An autograd node whose backward pass is Rust's, and what such a pass needs of autograd.
 #include "bridge.h"
 
+#include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -103,6 +104,36 @@ extern "C" char *tt_each_leaf(const at::Tensor *root, void (*visit)(void *, at::
       if (!seen.insert(node).second) continue;
       if (auto *leaf = dynamic_cast<torch::autograd::AccumulateGrad *>(node)) visit(context, &leaf->variable);
       for (const auto &edge : node->next_edges()) waiting.push_back(edge.function.get());
+    }
+  });
+}
+
+// The number of the next node that this thread records.
+extern "C" uint64_t tt_next_node() noexcept { return at::sequence_number::peek(); }
+
+struct Before final : torch::autograd::FunctionPreHook {
+  std::shared_ptr<void> state;
+  char *(*call)(const void *);
+
+  Before(std::shared_ptr<void> state, char *(*call)(const void *)) : state(std::move(state)), call(call) {}
+  variable_list operator()(const variable_list &gradients) override {
+    rethrow(call(state.get()));
+    return gradients;
+  }
+};
+
+// Has the nodes from the number `first` on that made `tensors`, or their bases, `call` before any other hook. They own
+// `state` from the start.
+extern "C" char *tt_call_before(List tensors, uint64_t first, void *state, void (*release)(void *), char *(*call)(const void *)) {
+  return guarded([&] {
+    std::shared_ptr<void> shared(state, release);
+    for (const at::Tensor &tensor : variable_list(tensors)) {
+      for (const auto &node : {tensor.grad_fn(), (tensor.is_view() ? tensor._base() : tensor).grad_fn()}) {
+        if (!node || node->sequence_nr() < first || node->sequence_nr() >= at::sequence_number::peek()) continue;
+        auto &hooks = node->pre_hooks();
+        auto *last = hooks.empty() ? nullptr : dynamic_cast<Before *>(hooks.front().get());
+        if (!last || last->state != shared) hooks.insert(hooks.begin(), std::make_unique<Before>(shared, call));
+      }
     }
   });
 }

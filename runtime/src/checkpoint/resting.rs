@@ -29,6 +29,7 @@ pub(super) fn load(
     for read in reads {
         let Read { row, values: Values { stored, conversion, to }, .. } = read;
         let meta = row.meta()?;
+        meta.note().inspect(|note| note.set_loaded((&stored.key, stored.offset)));
         if meta.is_elsewhere() {
             continue;
         }

@@ -3,7 +3,7 @@
 use super::{Dropout, LinearOf};
 use crate::error::{Error, ErrorKind, Result};
 use crate::{AnyDevice, Const, Cpu, Device, Dim, Dyn, Float, LastAxis, Parameter, Tensor};
-use crate::{Parameters, Replicate, ToDevice, no_grad};
+use crate::{Parameters, Replicate, ToDevice};
 
 /// A [`Linear`](super::Linear) layer that can take a LoRA adapter, with peft's keys and arithmetic.
 pub type LoraLinear<const I: usize, const O: usize, D = AnyDevice, T = f32> =
@@ -83,7 +83,11 @@ impl<I: Dim, O: Dim, D: Device, T: Float> LoraLinearOf<I, O, D, T> {
     #[doc(alias("merge_and_unload"))]
     pub fn merge(&mut self) -> Result<()> {
         let Some(Adapter { down, up, scale, .. }) = &self.adapter else { return Ok(()) };
-        let change = no_grad(|| up.weight.erase().try_matmul(&down.weight.erase()))? * *scale;
+        // In a sharded model, the three may be on different devices.
+        let device = self.base.weight.device().to_any();
+        let [up, down] =
+            [up.weight.detach().erase(), down.weight.detach().erase()].map(|x| x.value_on(device));
+        let change = up?.try_matmul(&down?)? * *scale;
         self.base.weight.map_parameters(|_, weight| (weight + &change).cast_like(weight))?;
         self.adapter = None;
         Ok(())

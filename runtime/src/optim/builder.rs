@@ -169,7 +169,13 @@ impl<O> Builder<O> {
             Ok(())
         })?;
         let settings = Arc::new(Settings { rules, positions, json: self.to_json(), for_part });
-        Ok((self.wrap)(OptimizerState { lr: self.rule.lr.into(), slots, settings, undo: None }))
+        Ok((self.wrap)(OptimizerState {
+            lr: self.rule.lr.into(),
+            slots,
+            settings,
+            undo: None,
+            is_loaded: false,
+        }))
     }
 
     /// Every setting but the learning rate, which may change and is stored by itself.

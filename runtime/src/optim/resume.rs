@@ -51,6 +51,7 @@ impl LazyState for OptimizerState {
     }
 
     fn finish(&mut self, loaded: bool) {
+        self.is_loaded |= loaded;
         for (position, state) in
             self.undo.take().filter(|_| !loaded).into_iter().flat_map(|undo| undo.replaced)
         {

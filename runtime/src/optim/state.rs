@@ -22,6 +22,8 @@ pub(super) struct OptimizerState {
     pub settings: Arc<Settings>,
     /// Set while a load is under way.
     pub undo: Option<Undo>,
+    /// It has been loaded, which must be so on all ranks or on none.
+    pub is_loaded: bool,
 }
 
 /// What a load has changed before it writes.
@@ -331,6 +333,7 @@ impl Rebuild<Self> for OptimizerState {
             slots,
             settings: Arc::clone(&source.settings),
             undo: None,
+            is_loaded: source.is_loaded,
         })
     }
 }

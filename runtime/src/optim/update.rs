@@ -1,6 +1,8 @@
 //! One step: check every parameter, allocate what is needed, and only then write.
 
-use std::ops::Range;
+use std::{hash::BuildHasher, ops::Range};
+
+use rustc_hash::FxBuildHasher;
 
 use super::builder::expect_non_negative;
 use super::kernels::{Operands, Updates};
@@ -9,7 +11,7 @@ use super::state::{OptimizerState, ParamState, Treatment};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::fused::{Hyperparameters, Method};
 use crate::sys::inspect::{TensorMeta, inspect, prefetch};
-use crate::sys::note::Summed;
+use crate::sys::note::{Note, Summed};
 use crate::sys::{autograd, hollow};
 use crate::tree::{LeafRef, each_tensor_mut};
 use crate::{Parameters, Tensor, dtype, no_grad};
@@ -28,6 +30,9 @@ struct Pending<'a> {
     rule: usize,
 }
 
+/// The slot of a parameter that another rank has, and its note if that rank steps it.
+type Elsewhere<'a> = (usize, Option<&'a Note>);
+
 impl OptimizerState {
     pub fn step<M: Parameters + ?Sized>(&mut self, model: &mut M) -> Result<()> {
         let lr = self.lr.get();
@@ -36,8 +41,10 @@ impl OptimizerState {
         let started = self.start_states(&pending)?;
         let steps = no_grad(|| self.update(&pending, &started, lr))?;
 
-        // An optimizer that is older than the sharding has the other ranks' state too, which is now stale.
-        for slot in elsewhere {
+        let settings = FxBuildHasher.hash_one((lr.to_bits(), &self.settings.json, self.is_loaded));
+        for (slot, stepped) in elsewhere {
+            stepped.inspect(|note| note.set_stepped(settings));
+            // An optimizer that is older than the sharding has that state too, which is now stale.
             (self.slots[slot].layout.elsewhere, self.slots[slot].state) = (true, None);
         }
         prefetch(self.slots.iter().flat_map(|slot| &slot.state).map(|state| state.step.0.as_tch()));
@@ -45,6 +52,7 @@ impl OptimizerState {
             let state = &mut self.slots[pending.slot].state;
             *state = started.or(state.take());
             state.as_ref().expect("it has been stepped").step.set(step)?;
+            pending.meta.note().inspect(|note| note.set_stepped(settings));
             if let Some(note) = pending.meta.note().filter(|note| note.summed() == Summed::SoFar) {
                 note.set_summed(Summed::Whole);
             }
@@ -52,13 +60,13 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// The parameters to step, and the slots of those that other ranks have.
+    /// The parameters to step, and those that other ranks have.
     fn find_pending<'a, M: Parameters + ?Sized>(
         &self,
         model: &'a mut M,
-    ) -> Result<(Vec<Pending<'a>>, Vec<usize>)> {
+    ) -> Result<(Vec<Pending<'a>>, Vec<Elsewhere<'a>>)> {
         let (mut pairing, mut pending) = (Pairing::new(self), Vec::with_capacity(self.slots.len()));
-        let (mut first_trainable, mut elsewhere, mut others_step) = (None, Vec::new(), false);
+        let (mut first_trainable, mut elsewhere) = (None, Vec::new());
         each_tensor_mut(model, |at, leaf| {
             let leaf = leaf.into_ref();
             let Some((slot, mut meta)) = pairing.slot(at, leaf)? else { return Ok(()) };
@@ -73,8 +81,7 @@ impl OptimizerState {
             };
             first_trainable.get_or_insert(slot);
             if meta.is_elsewhere() {
-                others_step |= meta.note().is_some_and(|note| note.summed() == Summed::Whole);
-                elsewhere.push(slot);
+                elsewhere.push((slot, meta.note().filter(|note| note.summed() == Summed::Whole)));
                 return Ok(());
             }
             if meta.hollow && gradient.is_some() {
@@ -85,7 +92,7 @@ impl OptimizerState {
             Ok(())
         })?;
         pairing.finish()?;
-        if !pending.is_empty() || others_step {
+        if !pending.is_empty() || elsewhere.iter().any(|(_, stepped)| stepped.is_some()) {
             return Ok((pending, elsewhere));
         }
         let (message, path) = match first_trainable {

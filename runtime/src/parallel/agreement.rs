@@ -44,18 +44,30 @@ pub(super) fn of_rank(
     world.broadcast(&value, root).map(|()| value)
 }
 
+/// For each of `hashes`, whether all ranks have it, and the same.
+fn are_alike(hashes: impl Iterator<Item = Option<u64>>, world: &World) -> Result<Vec<bool>> {
+    let own = hashes.map(|hash| hash.map_or(-1, |hash| (hash >> 1) as i64));
+    let least = tch::Tensor::f_from_slice(&Vec::from_iter(own.chain([0])))?;
+    let greatest = least.copy();
+    world.reduce(&[(&least, Reduction::Min), (&greatest, Reduction::Max)])?;
+    let ranges = Vec::<i64>::try_from(least)?.into_iter().zip(Vec::<i64>::try_from(greatest)?);
+    Ok(ranges.map(|(least, greatest)| least == greatest && least >= 0).collect())
+}
+
+/// The leaves that are sharded over ranks, each with the hash of what has been done to it.
+fn histories(layout: &Layout) -> impl Iterator<Item = (&ModelLeaf, Option<u64>)> {
+    let sharded = layout.entries.iter().filter(|entry| layout.holder(entry).is_some());
+    sharded.map(|entry| (entry, entry.meta().ok().and_then(|meta| Some(meta.note()?.history()))))
+}
+
 /// Gives every rank's model, of which `layout` is, the parameters and buffers that rank 0 has in `given`.
 /// What is to come from the same file or seed on all ranks does not travel.
 pub(super) fn start_from_rank_0(given: &Layout, layout: &Layout, world: &World) -> Result<()> {
     let state = || given.those(ModelLeaf::is_state);
     let fingerprint = |(_, entry): (_, &ModelLeaf)| entry.meta().ok()?.origin()?.fingerprint();
-    let own = state().map(fingerprint).map(|hash| hash.map_or(-1, |hash| (hash >> 1) as i64));
-    let least = tch::Tensor::f_from_slice(&Vec::from_iter(own.chain([0])))?;
-    let greatest = least.copy();
-    world.reduce(&[(&least, Reduction::Min), (&greatest, Reduction::Max)])?;
-    let ranges = Vec::<i64>::try_from(least)?.into_iter().zip(Vec::<i64>::try_from(greatest)?);
+    let are_alike = are_alike(state().map(fingerprint), world)?;
     let mut outcome = Ok(());
-    for ((position, entry), _) in state().zip(ranges).filter(|(_, (a, b))| a != b || *a < 0) {
+    for ((position, entry), _) in state().zip(are_alike).filter(|(_, is_alike)| !is_alike) {
         let (value, own) = (of_rank(0, entry, world, &mut outcome)?, &layout.entries[position]);
         if !own.meta()?.is_elsewhere() {
             outcome = outcome.and_then(|()| assign(&own.tensor, &value));
@@ -74,12 +86,20 @@ pub(super) fn vote(
         || layout.those(ModelLeaf::is_state).filter(|(_, entry)| layout.holder(entry) == holder);
     let writes = Vec::from_iter(state().map(|(position, _)| revisions.since_agreed(position)));
     let written = state().zip(&writes).filter(|&(_, &writes)| writes > 0);
-    checksum(written.map(|((_, entry), _)| &*entry.tensor), &writes)
+    let histories = Vec::from_iter(histories(layout).map(|(_, history)| history));
+    checksum(written.map(|((_, entry), _)| &*entry.tensor), (&writes, histories))
 }
 
 /// For when the votes differ. Unlike machines round a step differently, and then all take the lowest
 /// rank's values. Any larger difference is an error on every rank.
 pub(super) fn reconcile(layout: &Layout, revisions: &Revisions, world: &World) -> Result<()> {
+    let are_alike = are_alike(histories(layout).map(|(_, history)| history), world)?;
+    if let Some(((entry, _), _)) = histories(layout).zip(are_alike).find(|(_, is_alike)| !is_alike)
+    {
+        let message = "it is sharded, and the ranks have loaded or stepped it differently: make each load, \
+                       learning rate and optimizer step the same on every rank";
+        return Err(Error::new(ErrorKind::Replica, message).at(&entry.path));
+    }
     let is_repeated =
         |entry| layout.holder(entry).is_none() || layout.settings.ranks < world.size();
     let state = || layout.those(ModelLeaf::is_state).filter(|(_, entry)| is_repeated(entry));

@@ -117,6 +117,7 @@ impl Delivery {
 
 impl GradientTaker for Delivery {
     fn take(&self, number: usize, gradient: Tensor) -> Result<()> {
-        self.settle(number, Some(gradient))
+        // A recomputed stage gives an undefined one to each parameter that it has not used.
+        self.settle(number, gradient.defined().then_some(gradient))
     }
 }

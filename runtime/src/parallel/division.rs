@@ -127,7 +127,7 @@ pub(super) fn divide<M: ToDevice>(
         }
     }
     let mut source = model;
-    replace_by_id(&mut source, |id| Some((absent.get(&id)?, AnyDevice::Cpu(0))))?;
+    replace_by_id(&mut source, |id| Some((absent.get(&id)?, devices[0])))?;
     let transfer = Transfer::default();
     let placing = Placing { transfer: &transfer, owners, devices };
     let mut placed = M::rebuild(&source, &Path::ROOT, Context::new(&placing, None))?;

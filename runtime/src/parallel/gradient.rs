@@ -73,7 +73,8 @@ impl Replicas {
             for (member, part) in bucket.members.iter().zip(bucket.parts(&whole.vector)?) {
                 let (position, entry) = trainable[member.number];
                 if step.used[member.number] {
-                    set_gradient(&entry.tensor, Some(&part))?;
+                    // One that was put in the model later may be on any device.
+                    set_gradient(&entry.tensor, Some(&part.f_to(entry.tensor.device())?))?;
                     (summed == Summed::Whole).then(|| self.revisions.await_step(position));
                 }
             }

@@ -35,10 +35,11 @@ pub(super) fn save(
         let mut rows = world.fail_together(rows_to_save(value))?;
         let is_elsewhere = |row: &TensorEntry| row.meta().is_ok_and(|meta| meta.is_elsewhere());
         let leads = world.rank() == 0;
+        let ends_with = |end| path.to_string_lossy().to_ascii_lowercase().ends_with(end);
         let mut found = [
             rows.iter().any(is_elsewhere),
-            leads && (path.is_dir() || options.max_shard_size.is_some()),
-            leads && path.extension().is_none() && !path.exists(),
+            leads && (path.is_dir() || ends_with("/") || options.max_shard_size.is_some()),
+            leads && !ends_with(".safetensors") && !path.exists(),
         ]
         .map(f64::from);
         world.add_up(&mut found)?;

@@ -132,7 +132,8 @@ impl World {
     /// generators.
     ///
     /// Rank 0 writes one file. A folder gets shards and an index, of which each rank writes what it holds.
-    /// `path` means a folder if it is one, or if the value is sharded and the path has no extension.
+    /// `path` means a folder if it is one or ends in `/`. For a value that is sharded over ranks, so does a new one
+    /// that does not end in `.safetensors`.
     pub fn save(&self, value: &impl Parameters, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(value, path, &SaveOptions::new())
     }

@@ -1,13 +1,20 @@
 //! Runs a stage whose weights are sharded. They are gathered for the call, and again for its backward pass.
 
+use std::cell::RefCell;
+use std::collections::hash_map::Entry;
+
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
-use crate::moves::ToDevice;
-use crate::sys::{autograd::is_recording, node};
-use crate::tree::{Gather, Moves, replace_by_id, table};
+use crate::sys::{autograd::is_recording, inspect::inspect, node::Since};
+use crate::tree::{Gather, Moves, Tree, each_tensor, each_tensor_mut};
 
-pub(super) fn run<Y: ToDevice>(gather: &dyn Gather, call: impl FnOnce() -> Result<Y>) -> Result<Y> {
+pub(super) fn run<X: Tree<Moves>, Y: Tree<Moves>>(
+    gather: &dyn Gather,
+    module: &RefCell<impl Tree<Moves>>,
+    inputs: &mut X,
+    call: impl FnOnce(&mut X) -> Result<Y>,
+) -> Result<Y> {
     struct Release<'a>(&'a dyn Gather);
     impl Drop for Release<'_> {
         fn drop(&mut self) {
@@ -15,28 +22,36 @@ pub(super) fn run<Y: ToDevice>(gather: &dyn Gather, call: impl FnOnce() -> Resul
         }
     }
     let _release = Release(gather);
-    let regather = gather.hold()?;
-    let mut result = call()?;
+    let (regather, nodes) = (gather.hold()?, Since::now());
+    let mut result = call(inputs)?;
 
-    let (mut own, mut tracked) = (FxHashMap::default(), Vec::new());
-    for row in table::<Moves>(&result)?.into_iter().filter(|row| row.tie.is_none()) {
-        let (meta, mut tensor) = (row.meta()?, row.tensor.shallow_clone());
-        // A view of a weight, such as some rows of a table of positions, must outlast it.
+    // A view of a weight, such as some rows of a table of positions, must outlast it.
+    let mut copies = FxHashMap::<_, (tch::Tensor, tch::Tensor)>::default();
+    each_tensor_mut(&mut result, |_, leaf| {
+        let meta = inspect(leaf.tch)?;
         if gather.empties(meta.storage) {
-            tensor = tensor.f_to_dtype(meta.kind()?, false, true)?;
+            *leaf.tch = match copies.entry(meta.id) {
+                Entry::Occupied(tie) => tie.into_mut(),
+                Entry::Vacant(new) => new.insert((
+                    leaf.tch.f_to_dtype(meta.kind()?, false, true)?,
+                    leaf.tch.shallow_clone(),
+                )),
+            }
+            .0
+            .shallow_clone();
         }
-        tracked.extend((is_recording() && tensor.requires_grad()).then_some(meta.id));
-        own.insert(meta.id, (tensor, row.device));
+        Ok(())
+    })?;
+
+    // Autograd takes the latest node that is ready, so it finishes a stage before it comes to the one before.
+    let (mut ends, module) = (Vec::new(), module.borrow());
+    for value in
+        [&result as &dyn Tree<Moves>, inputs, &*module].into_iter().filter(|_| is_recording())
+    {
+        each_tensor(value, |_, leaf| {
+            ends.extend(inspect(leaf.tch)?.computed.then(|| leaf.tch.shallow_clone()));
+            Ok(())
+        })?;
     }
-    // Autograd takes the latest node that is ready, so it finishes a stage before it reaches this one of the
-    // stage before.
-    if !tracked.is_empty() {
-        let ends = || tracked.iter().map(|id| &own[id].0);
-        let linked = node::attach(ends(), [], ends(), move |_, all| regather().map(|()| all))?;
-        for (id, linked) in tracked.iter().zip(linked) {
-            own.get_mut(id).expect("it is a result").0 = linked;
-        }
-    }
-    replace_by_id(&mut result, |id| own.get(&id).map(|(tensor, device)| (tensor, *device)))?;
-    Ok(result)
+    nodes.call_before(&ends, regather).map(|()| result)
 }

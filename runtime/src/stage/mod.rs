@@ -166,10 +166,10 @@ fn call<M: Replayable, X: Inputs, Y: ToDevice>(
     inputs: &mut X::Own,
     forward: &impl for<'a> Fn(&'a M, <X as Lend<'a>>::Lent) -> Result<Y>,
 ) -> Result<Y> {
-    let mut call = || call_converted::<M, X, Y>(pass, module, inputs, forward);
+    let call = |inputs: &mut X::Own| call_converted::<M, X, Y>(pass, module, inputs, forward);
     match &pass.gather {
-        Some(gather) => gathered::run(&**gather, call),
-        None => call(),
+        Some(gather) => gathered::run(&**gather, module, inputs, call),
+        None => call(inputs),
     }
 }
 

@@ -32,6 +32,14 @@ unsafe extern "C" {
         visit: unsafe extern "C" fn(*mut c_void, *mut C_tensor),
         context: *mut c_void,
     ) -> Status;
+    safe fn tt_next_node() -> u64;
+    fn tt_call_before(
+        tensors: List,
+        first: u64,
+        state: *mut c_void,
+        release: unsafe extern "C" fn(*mut c_void),
+        call: unsafe extern "C" fn(*const c_void) -> Status,
+    ) -> Status;
     pub(super) fn tt_rebind(handle: *mut C_tensor, tensor: *const C_tensor);
 }
 
@@ -92,6 +100,33 @@ unsafe extern "C" fn run_rule(
         results.each().zip(found).for_each(|(to, one)| tt_rebind(to, one.as_ptr()));
         Ok(())
     })
+}
+
+pub(crate) type Hook = Box<dyn Fn() -> Result<()> + Send + Sync>;
+
+/// The nodes that this thread records from some point on.
+pub(crate) struct Since(u64);
+
+impl Since {
+    pub fn now() -> Self {
+        Self(tt_next_node())
+    }
+
+    /// Has a backward pass call `hook` as it comes to each of those nodes that made one of `tensors`. That is
+    /// before any hook that was added earlier.
+    pub fn call_before(self, tensors: &[Tensor], hook: Hook) -> Result<()> {
+        unsafe extern "C" fn release(hook: *mut c_void) {
+            // SAFETY: the bridge passes the pointer from `Box::into_raw` below, once.
+            drop(unsafe { Box::from_raw(hook.cast::<Hook>()) });
+        }
+        unsafe extern "C" fn call(hook: *const c_void) -> Status {
+            // SAFETY: the bridge passes that pointer, before it releases it.
+            answer(unsafe { &*hook.cast::<Hook>() })
+        }
+        let (tensors, hook) = (pointers(tensors), Box::into_raw(Box::new(hook)).cast());
+        // SAFETY: the list holds live tensors, and the bridge owns `hook` from here on.
+        check(unsafe { tt_call_before(List::of(&tensors), self.0, hook, release, call) })
+    }
 }
 
 /// The gradients of `inputs`, given pairs of an output and its gradient. No leaf's own gradient changes.

@@ -1,10 +1,12 @@
 //! What typetorch remembers about a parameter, on the tensor itself and so for all its handles.
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::hash::{BuildHasher, Hash};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{mem::ManuallyDrop, ptr};
 
+use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 use torch_sys::C_tensor;
 
@@ -43,6 +45,8 @@ pub(crate) struct Note {
     taker: Mutex<Option<(Arc<dyn GradientTaker>, usize)>>,
     /// Set if it is one of the tensors that are divided over ranks.
     holders: Mutex<Option<Arc<dyn Holders>>>,
+    /// A hash of its last load and the steps since. Ranks cannot compare such a tensor's values, so they compare this.
+    history: AtomicU64,
 }
 
 /// Gets gradients during a backward pass, each as soon as it is complete.
@@ -134,6 +138,21 @@ impl Note {
 
     pub fn set_holders(&self, holders: Arc<dyn Holders>) {
         *self.holders.lock().unwrap_or_else(PoisonError::into_inner) = Some(holders);
+        self.history.store(0, Relaxed);
+    }
+
+    pub fn history(&self) -> u64 {
+        self.history.load(Relaxed)
+    }
+
+    /// Notes a load, which `source` describes.
+    pub fn set_loaded(&self, source: impl Hash) {
+        self.history.store(FxBuildHasher.hash_one(source), Relaxed);
+    }
+
+    /// Notes a step, which `settings` describe.
+    pub fn set_stepped(&self, settings: u64) {
+        self.set_loaded((self.history(), settings));
     }
 
     pub(super) fn unrounded(&self) -> MutexGuard<'_, Option<tch::Tensor>> {

@@ -7,7 +7,7 @@ use tch::Kind;
 use super::{Node, NodeMut, Path, Rebuild, Tree, each_node_mut, walks};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::inspect::Id;
+use crate::sys::{inspect::Id, node::Hook};
 use crate::transfer::Lookahead;
 
 /// By default, a stage is a plain call.
@@ -24,8 +24,9 @@ pub struct Choices {
 
 /// Has a stage's sharded weights in memory while it runs.
 pub(crate) trait Gather: Send + Sync + std::fmt::Debug {
-    /// Brings them here. They stay until they are released and another stage wants its own.
-    fn hold(&self) -> Result<Regather>;
+    /// Brings them here. They stay until they are released and another stage wants its own. The result brings
+    /// them again for the backward pass.
+    fn hold(&self) -> Result<Hook>;
 
     /// Follows each `hold`, also one that has failed.
     fn release(&self);
@@ -33,9 +34,6 @@ pub(crate) trait Gather: Send + Sync + std::fmt::Debug {
     /// Whether the memory of `storage` goes with them.
     fn empties(&self, storage: Id) -> bool;
 }
-
-/// Brings them here again for the backward pass.
-pub(crate) type Regather = Box<dyn Fn() -> Result<()> + Send>;
 
 /// Where a plan has a stage run. Any of its tensors that are elsewhere are fetched for each call.
 #[derive(Clone, Debug)]

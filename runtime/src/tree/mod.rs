@@ -32,7 +32,7 @@ mod table;
 pub(crate) mod ties;
 mod walk;
 
-pub(crate) use choices::{Choices, Gather, Regather, Site, each_stage};
+pub(crate) use choices::{Choices, Gather, Site, each_stage};
 pub(crate) use container::items;
 pub use container::{Container, Key, MapKey};
 pub use custom::{Leaf, LeafRequest};

@@ -15,9 +15,10 @@ use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::autograd::{recording, with_versions};
 use crate::sys::inspect::Id;
+use crate::sys::node::Hook;
 use crate::sys::read_only::{ReadOnly, Storages};
 use crate::sys::stream::{self, Stream};
-use crate::tree::{Gather, Regather};
+use crate::tree::Gather;
 
 const READ_ONLY: &str = "it is a gathered copy of a sharded weight, so a write would be lost";
 
@@ -125,12 +126,17 @@ impl Gathering {
 struct ForStage(Arc<Gathering>, usize);
 
 impl Gather for ForStage {
-    fn hold(&self) -> Result<Regather> {
+    fn hold(&self) -> Result<Hook> {
         let Self(gathering, position) = self;
+        // The backward pass of a stage that has called this one goes on afterwards, and needs its own weights.
         let held = gathering.with_run(|active| {
-            active.hold(&gathering.stages[*position]).map(|()| active.run.held.clone())
+            let Run { held, depths, needs, .. } = active.run;
+            depths.push(held.len());
+            let needs = needs.entry(*position).or_default();
+            needs.extend(held.iter().chain(&gathering.stages[*position]));
+            let wanted = Vec::from_iter(needs.iter().copied());
+            active.hold(&wanted).map(|()| wanted)
         })?;
-        // A stage that has called this one needs its own weights again too.
         let gathering = Arc::clone(gathering);
         Ok(Box::new(move || {
             gathering.with_run(|active| {
@@ -141,8 +147,8 @@ impl Gather for ForStage {
     }
 
     fn release(&self) {
-        if let Some(Run { held, .. }) = &mut self.0.state().run {
-            held.truncate(held.len().saturating_sub(self.0.stages[self.1].len()));
+        if let Some(Run { held, depths, .. }) = &mut self.0.state().run {
+            held.truncate(depths.pop().unwrap_or(held.len()));
         }
     }
 

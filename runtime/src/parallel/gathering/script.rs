@@ -5,7 +5,9 @@
 //! A rank that needs anything else first takes part in the rest of the script. Then the ranks meet, in
 //! rounds, to say what each needs, until none needs more. With no script, the rounds make one.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
+
+use rustc_hash::FxHashMap;
 
 use crate::device::AnyDevice;
 use crate::error::Result;
@@ -34,6 +36,10 @@ pub(super) struct Run {
     wasted: bool,
     /// The units of the stages that are running, each as often as it is held.
     pub held: Vec<usize>,
+    /// For each of those stages, how many were held before it.
+    pub depths: Vec<usize>,
+    /// The units of each stage that has run, with those of any stages that called it.
+    pub needs: FxHashMap<usize, BTreeSet<usize>>,
     here: Vec<usize>,
     arriving: Vec<(usize, Arriving)>,
 }

@@ -23,7 +23,7 @@ use crate::sys::stream::{self, Stream};
 
 /// How long a replica that is ahead waits for the others. They may be held up by its very wait, if they
 /// share one of autograd's threads with it.
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Summation {
     pub buckets: Arc<GradientBuckets>,

@@ -1,5 +1,6 @@
 //! Models that are divided over replicas or ranks.
 
+mod habits;
 mod memory;
 mod model;
 mod precision;

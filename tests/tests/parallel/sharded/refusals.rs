@@ -92,9 +92,16 @@ fn machines_whose_shards_have_come_apart_are_an_error() {
         let mut parallel =
             DataParallel::new_with(net(0), cpus(1), &stage_by_stage().within_machines()).unwrap();
         parallel.backward(&rows(0, 4), loss).unwrap();
+        for mut weight in
+            parallel.model().flatten_parameters().into_iter().filter(|_| world.rank() == 3)
+        {
+            // Those of another rank refuse.
+            _ = weight.as_tch().data().f_zero_().map(|_| weight *= 2.0);
+        }
+        assert_says(parallel.backward(&rows(0, 4), loss), "ranks 1 and 3 have different values");
         if world.rank() == 3 {
             parallel.model_mut().load(&path).unwrap();
         }
-        assert_says(parallel.backward(&rows(0, 4), loss), "ranks 1 and 3 have different values");
+        assert_says(parallel.backward(&rows(0, 4), loss), "loaded or stepped it differently");
     });
 }

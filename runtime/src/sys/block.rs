@@ -37,6 +37,9 @@ const POOLED: usize = 128 << 10;
 /// A smaller result that outlived its neighbours would keep too much of a page alive.
 const TINY: usize = 2 << 10;
 
+/// So many results are likely to be a model, which is dropped whole, and then the tiny ones go with the rest.
+const MANY: usize = 16;
+
 pub(crate) struct Block {
     start: *mut u8,
     len: usize,
@@ -100,7 +103,8 @@ impl Block {
 
     /// Memory with arbitrary contents for results of these sizes in bytes, side by side where that helps.
     pub fn for_results(sizes: impl Iterator<Item = usize> + Clone) -> Result<SmallVec<[Self; 4]>> {
-        let pooled = sizes.clone().filter(|&len| len >= TINY);
+        let least = if sizes.clone().nth(MANY - 1).is_some() { 1 } else { TINY };
+        let pooled = sizes.clone().filter(|&len| len >= least);
         let total = pooled.clone().map(aligned).fold(0, usize::saturating_add);
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         super::trim::before_allocating(total);
@@ -119,7 +123,7 @@ impl Block {
         let mut blocks = blocks.into_iter();
         sizes
             .map(|len| {
-                (len >= TINY).then(|| blocks.next()).flatten().map_or_else(|| Self::heap(len), Ok)
+                (len >= least).then(|| blocks.next()).flatten().map_or_else(|| Self::heap(len), Ok)
             })
             .collect()
     }

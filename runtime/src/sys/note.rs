@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::{mem::ManuallyDrop, ptr};
 
 use rustc_hash::FxBuildHasher;
@@ -35,6 +35,12 @@ pub(crate) struct Note {
     originals: SmallVec<[Weak<Note>; 1]>,
     /// This copy has been stepped, listed, or had its gradient read or cleared, so that is not lost.
     independent: AtomicBool,
+    /// A move makes a note for each parameter, and most never need these.
+    rare: OnceLock<Box<Rare>>,
+}
+
+#[derive(Default)]
+struct Rare {
     /// Its copies that have had a gradient since its own was last cleared.
     copies_with_gradient: Mutex<Vec<Arc<Note>>>,
     /// See [`unrounded`](super::unrounded).
@@ -73,6 +79,10 @@ pub(crate) enum Summed {
     Withheld,
 }
 
+fn lock<T>(field: &Mutex<T>) -> MutexGuard<'_, T> {
+    field.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Note {
     /// The note of `tensor`, which gets one if it has none.
     pub fn of(tensor: &tch::Tensor) -> Result<&Self> {
@@ -105,7 +115,7 @@ impl Note {
     pub fn set_cleared(&self) {
         self.set_independent();
         self.set_summed(Summed::No);
-        self.copies_with_gradient().clear();
+        self.rare.get().inspect(|rare| lock(&rare.copies_with_gradient).clear());
     }
 
     /// Fails if the gradient is `Withheld`: still accumulating on each rank, and so not in `grad`.
@@ -120,7 +130,8 @@ impl Note {
 
     /// Fails if a gradient went to a copy of the parameter, and nothing has made use of it there.
     pub fn expect_no_lost_gradient(&self) -> Result<()> {
-        if self.copies_with_gradient().iter().all(|copy| copy.independent.load(Relaxed)) {
+        let is_used = |copy: &Arc<Self>| copy.independent.load(Relaxed);
+        if self.rare.get().is_none_or(|rare| lock(&rare.copies_with_gradient).iter().all(is_used)) {
             return Ok(());
         }
         let message = "its gradient went to a copy, so it would not train: `to_device` and `to_dtype` \
@@ -129,25 +140,25 @@ impl Note {
     }
 
     pub fn set_taker(&self, taker: Option<(Arc<dyn GradientTaker>, usize)>) {
-        *self.taker.lock().unwrap_or_else(PoisonError::into_inner) = taker;
+        *lock(&self.rare().taker) = taker;
     }
 
     pub fn holders(&self) -> Option<Arc<dyn Holders>> {
-        self.holders.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.rare.get()?.holders).clone()
     }
 
     pub fn set_holders(&self, holders: Arc<dyn Holders>) {
-        *self.holders.lock().unwrap_or_else(PoisonError::into_inner) = Some(holders);
-        self.history.store(0, Relaxed);
+        *lock(&self.rare().holders) = Some(holders);
+        self.rare().history.store(0, Relaxed);
     }
 
     pub fn history(&self) -> u64 {
-        self.history.load(Relaxed)
+        self.rare.get().map_or(0, |rare| rare.history.load(Relaxed))
     }
 
     /// Notes a load, which `source` describes.
     pub fn set_loaded(&self, source: impl Hash) {
-        self.history.store(FxBuildHasher.hash_one(source), Relaxed);
+        self.rare.get().inspect(|rare| rare.history.store(FxBuildHasher.hash_one(source), Relaxed));
     }
 
     /// Notes a step, which `settings` describe.
@@ -156,20 +167,20 @@ impl Note {
     }
 
     pub(super) fn unrounded(&self) -> MutexGuard<'_, Option<tch::Tensor>> {
-        self.unrounded.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.rare().unrounded)
     }
 
     pub(super) fn source(&self, version: u32) -> Option<Arc<dyn Origin>> {
-        let source = self.source.lock().unwrap_or_else(PoisonError::into_inner);
+        let source = lock(&self.rare.get()?.source);
         source.as_ref().filter(|source| source.1 == version).map(|source| Arc::clone(&source.0))
     }
 
     pub(super) fn set_source(&self, origin: Arc<dyn Origin>, version: u32) {
-        *self.source.lock().unwrap_or_else(PoisonError::into_inner) = Some((origin, version));
+        *lock(&self.rare().source) = Some((origin, version));
     }
 
-    fn copies_with_gradient(&self) -> MutexGuard<'_, Vec<Arc<Self>>> {
-        self.copies_with_gradient.lock().unwrap_or_else(PoisonError::into_inner)
+    fn rare(&self) -> &Rare {
+        self.rare.get_or_init(Box::default)
     }
 
     fn on_gradient(self: &Arc<Self>) {
@@ -177,7 +188,7 @@ impl Note {
             return;
         }
         for original in self.originals.iter().filter_map(Weak::upgrade) {
-            let mut copies = original.copies_with_gradient();
+            let mut copies = lock(&original.rare().copies_with_gradient);
             copies.retain(|copy| !copy.independent.load(Relaxed) && !Arc::ptr_eq(copy, self));
             // One copy that is gone, and so can never become independent, says all that more would.
             if copies.iter().all(|copy| Arc::strong_count(copy) > 1) {
@@ -208,7 +219,7 @@ fn attach(tensor: &tch::Tensor, note: Note) -> Result<&Note> {
         // SAFETY: the bridge passes the pointer from `Arc::into_raw` below, whose count it holds.
         let note = ManuallyDrop::new(unsafe { Arc::from_raw(note.cast::<Note>()) });
         note.on_gradient();
-        let taker = note.taker.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let taker = note.rare.get().and_then(|rare| lock(&rare.taker).clone());
         answer(|| {
             let Some((taker, number)) = taker else { return Ok(()) };
             // SAFETY: `slot` is the tensor's gradient, whose lock autograd holds.

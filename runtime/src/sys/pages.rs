@@ -133,7 +133,7 @@ pub(super) fn set_touched(range: Range<usize>) {
 }
 
 /// Gives memory to a `stretch` that is about to be written, if it has none: in one call, and not in a fault for
-/// each page. It lies within one huge page, and is part of a job of `total` bytes.
+/// each page. It is part of a job of `total` bytes.
 pub(crate) fn prepare(stretch: Range<usize>, total: usize) {
     let mut state = fresh();
     let Some(run) = state.untouched.around(stretch.start) else { return };
@@ -145,7 +145,7 @@ pub(crate) fn prepare(stretch: Range<usize>, total: usize) {
     }
     let (huge, size) = (state.huge && is_whole, page_size());
     let start = if huge { page } else { stretch.start / size * size };
-    let pages = start..if huge { page + HUGE_PAGE } else { stretch.end.next_multiple_of(size) };
+    let pages = start..stretch.end.next_multiple_of(if huge { HUGE_PAGE } else { size });
     state.untouched.remove(pages.clone());
     drop(state);
 

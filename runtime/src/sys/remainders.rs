@@ -1,4 +1,4 @@
-//! The host's kernels for 16-bit weights with remainders, which `optim::widened` describes.
+//! The host's kernels for 16-bit weights: those with remainders, which `optim::widened` describes, and a cast.
 
 use half::f16;
 use tch::Kind;
@@ -37,6 +37,19 @@ pub(crate) fn narrow(kind: Kind, weights: Bytes<'_>, values: Bytes<'_>) -> Resul
     Ok(())
 }
 
+/// Rounds `values` of `f32` to `weights` of `bf16`, and in the same pass finds whether any is then infinite.
+pub(crate) fn to_bf16(weights: Bytes<'_>, values: Bytes<'_>) -> Result<bool> {
+    let count = weights.len() / 2;
+    let (weights, values) = (start::<u16>(weights, count)?, start::<f32>(values, count)?);
+    // SAFETY: each pointer is good for `count` elements.
+    let round = move |i| unsafe {
+        let bits = f32_to_bf16(values.add(i).read());
+        weights.add(i).write(bits);
+        bits << 1 == 0xff00
+    };
+    Ok(in_vectors(count, round))
+}
+
 /// A pointer that is good for `count` elements.
 fn start<T>(bytes: Bytes<'_>, count: usize) -> Result<*mut T> {
     let start = bytes.slice(0..count * size_of::<T>()).pointer()?.cast::<T>();
@@ -54,25 +67,36 @@ macro_rules! each {
     };
     (@ $count:ident, $i:ident, $to:ident = $widen:ident, $from:ident = $round:ident, $body:expr) => {{
         let ($to, $from) = ($widen, $round);
-        in_vectors($count, #[inline(always)] move |$i| $body)
+        in_vectors($count, #[inline(always)] move |$i| {
+            $body;
+            false
+        });
     }};
 }
 use each;
 
+/// Runs `work` for each index, and says whether it was true for any.
 #[inline(always)]
-fn in_vectors(count: usize, work: impl Fn(usize)) {
+fn in_vectors(count: usize, work: impl Fn(usize) -> bool) -> bool {
+    #[inline(always)]
+    fn any(count: usize, work: impl Fn(usize) -> bool) -> bool {
+        let mut found = 0;
+        for index in 0..count {
+            // A mask as wide as an element keeps the loop in vector registers.
+            found |= if work(index) { u16::MAX } else { 0 };
+        }
+        found != 0
+    }
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
-        fn twice_as_wide(count: usize, work: impl Fn(usize)) {
-            for index in 0..count {
-                work(index);
-            }
+        fn twice_as_wide(count: usize, work: impl Fn(usize) -> bool) -> bool {
+            any(count, work)
         }
         // SAFETY: the processor has the feature.
         return unsafe { twice_as_wide(count, work) };
     }
-    (0..count).for_each(work);
+    any(count, work)
 }
 
 // `half` converts with branches, which would keep the loops out of vector registers.
@@ -115,6 +139,23 @@ mod tests {
     use half::bf16;
 
     use super::*;
+
+    #[test]
+    fn the_cast_is_libtorchs_and_finds_an_overflow() -> Result<()> {
+        use crate::sys::inspect::inspect;
+        for (last, overflows) in [(-3.0e38, false), (-f32::MAX, true)] {
+            let values = tch::Tensor::from_slice(&Vec::from_iter(
+                (0..99).map(|i| (i as f32).exp().recip()).chain([last]),
+            ));
+            let weights = tch::Tensor::zeros([100], (Kind::BFloat16, tch::Device::Cpu));
+            assert_eq!(
+                to_bf16(inspect(&weights)?.bytes()?, inspect(&values)?.bytes()?)?,
+                overflows
+            );
+            assert!(weights.equal(&values.to_kind(Kind::BFloat16)));
+        }
+        Ok(())
+    }
 
     #[test]
     fn the_conversions_are_those_of_half() {

@@ -10,7 +10,7 @@ use crate::sys::block::{Block, HOST_ALIGNMENT};
 use crate::sys::bytes::Bytes;
 use crate::sys::medium::Medium;
 use crate::sys::pages::{self, HUGE_PAGE};
-use crate::sys::threads;
+use crate::sys::{remainders, threads};
 
 /// Less work than this is not worth waking a thread for.
 const SMALLEST_TASK: usize = 64 << 10;
@@ -103,13 +103,23 @@ pub(super) fn fill(fills: &[Fill<'_>], cast: Cast) -> Result<bool> {
 /// it read.
 pub(super) fn fill_for(use_at_once: bool, fills: &[Fill<'_>], cast: Cast) -> Result<bool> {
     let (watched, infinite) = (can_overflow(cast.from, cast.to), AtomicBool::new(false));
+    // An unoptimised build of the loop is far slower than libtorch's.
+    let is_own_cast = cfg!(optimized) && (cast.from, cast.to) == (Kind::Float, Kind::BFloat16);
     let run = |task: &[Fill<'_>], scratch: &mut Option<Block>| {
-        run_task(task, cast, scratch)?;
-        for fill in task.iter().filter(|_| watched) {
-            if fill.to.has_infinity(cast.to)? {
-                infinite.store(true, Ordering::Relaxed);
+        let mut found = false;
+        if is_own_cast && task.iter().all(|fill| matches!(fill.from, Source::Memory(_))) {
+            for fill in task {
+                if let Source::Memory(from) = fill.from {
+                    found |= remainders::to_bf16(fill.to, from)?;
+                }
+            }
+        } else {
+            run_task(task, cast, scratch)?;
+            for fill in task.iter().filter(|_| watched) {
+                found |= fill.to.has_infinity(cast.to)?;
             }
         }
+        found.then(|| infinite.store(true, Ordering::Relaxed));
         Ok(())
     };
     let total: usize = fills.iter().map(|fill| fill.to.len()).sum();
@@ -117,13 +127,20 @@ pub(super) fn fill_for(use_at_once: bool, fills: &[Fill<'_>], cast: Cast) -> Res
         return run(fills, &mut None).map(|()| infinite.load(Ordering::Relaxed));
     }
     let threads = tch::get_num_threads().max(1) as usize;
-    if use_at_once {
+    // A small batch is in the caches of the cores that have just used it, and libtorch cuts it so too.
+    if use_at_once || fills.len() <= 4 && total <= HUGE_PAGE {
         let mut tasks = vec![Vec::new(); threads];
         for mut fill in fills.iter().copied() {
             let share = fill.to.len().div_ceil(threads).next_multiple_of(HOST_ALIGNMENT);
             tasks.iter_mut().for_each(|task| task.push(fill.take(share, cast)));
         }
         let tasks = tasks.iter().map(Vec::as_slice).collect();
+        let run = |task: &[Fill<'_>], scratch: &mut _| {
+            task.iter().for_each(|fill| {
+                pages::prepare(fill.to.address()..fill.to.address() + fill.to.len(), 0)
+            });
+            run(task, scratch)
+        };
         return threads::for_each(tasks, run).map(|()| infinite.load(Ordering::Relaxed));
     }
     // A task is an aligned stretch of the result, so that only one thread faults on each huge page.

@@ -108,7 +108,7 @@ fn repeated(work: Work, file: &Path, bytes: usize) -> Result<[f64; 4]> {
     let sums = peers.iter().map(|peer| peer.ask("checksum")).collect::<Result<Vec<f64>>>()?;
     ensure!(sums.iter().all(|&sum| sum == sums[0]), "the results differ: {sums:?}");
 
-    let calls = ((32 << 20) / bytes).clamp(3, 500);
+    let calls = ((32 << 20) / bytes).clamp(2, 500);
     let (request, mut limit) = (calls.to_string(), work.limit(bytes));
     let mut limit = || typetorch_benches::timing::timed_each(calls, &mut limit);
     let times = race(

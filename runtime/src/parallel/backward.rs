@@ -111,7 +111,7 @@ impl ReplicaTensors {
         let counts = items != Some(0);
         if counts && tensor.requires_grad() {
             // A bucket would wait to the end for a parameter that is not used, and hold up all after it.
-            if self.had_unused {
+            if self.had_unused || self.gathering.is_some() {
                 let reached = node::leaves(&tensor)?;
                 let ids = |all: &mut dyn Iterator<Item = &tch::Tensor>| {
                     all.map(|leaf| Ok(inspect(leaf)?.id)).collect::<Result<Vec<_>>>()

@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// let options = ParallelOptions::new().shard_optimizer_state().bf16_buckets();
 /// let model = [(); 4].map(|()| Linear::<8, 8, Cpu>::new(Cpu));
 /// let parallel = DataParallel::new_with(model, [AnyDevice::Cpu(0), AnyDevice::Cpu(1)], &options)?;
-/// assert_eq!(parallel.model().devices()?.len(), 2);
+/// assert_eq!(parallel.model().devices().len(), 2);
 /// # Ok::<(), typetorch::Error>(())
 /// ```
 ///

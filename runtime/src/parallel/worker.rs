@@ -106,7 +106,7 @@ impl ReplicaTensors {
         }
         let leaves = leaves.into_iter().flatten().collect();
         let (device, gathering) = (Replica::assume(device, Token), gathering.transpose()?);
-        Ok(Self { device, leaves, copies, gathering, had_unused: is_sharded })
+        Ok(Self { device, leaves, copies, gathering, had_unused: false })
     }
 
     /// The model's structure around this replica's tensors.

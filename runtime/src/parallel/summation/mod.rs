@@ -129,9 +129,14 @@ impl Summation {
             }
             Ok(())
         })?;
-        let is_ahead =
-            |state: &mut State| state.paced && state.waiting[replica] > self.buckets.window;
-        let waited = self.progress.wait_timeout_while(self.state(), LONGEST_WAIT, is_ahead);
+        let is_ahead = |state: &State, replica: usize| state.waiting[replica] > self.buckets.window;
+        // Replicas that fill their buckets in different orders can all be ahead.
+        let waits = |state: &mut State| {
+            state.paced
+                && is_ahead(state, replica)
+                && !(0..running).all(|other| is_ahead(state, other))
+        };
+        let waited = self.progress.wait_timeout_while(self.state(), LONGEST_WAIT, waits);
         let (mut state, waited) = waited.unwrap_or_else(PoisonError::into_inner);
         state.paced &= !waited.timed_out();
         Ok(())

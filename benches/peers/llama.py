@@ -1,9 +1,11 @@
-"""Times transformers and peft on SmolLM2-135M. It prints its folder, and then answers requests.
+"""Times transformers and peft on a Llama. It prints the model's folder, and then answers requests.
 
-A request is a dtype, a piece of work and a length; the answer is milliseconds.
+A request is a dtype, a piece of work and a length; the answer is milliseconds. The model is
+SmolLM2-135M on the host. On a card it has Llama 3.2 1B's sizes and random weights.
 """
 
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -21,9 +23,27 @@ DEVICE = sys.argv[1]
 warnings.simplefilter("ignore", FutureWarning)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-FOLDER = snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-)
+if DEVICE == "cpu":
+    FOLDER = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+    )
+else:
+    SIZES: dict[str, Any] = {
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    }
+    SCRATCH = tempfile.TemporaryDirectory()
+    FOLDER = SCRATCH.name
+    with torch.device(DEVICE):
+        random: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    random.bfloat16().save_pretrained(FOLDER)
+    del random
 
 
 @cache

@@ -120,7 +120,12 @@ pub fn report(work: &str, ours: Times, (peer, theirs): (&str, Times), target: Op
         Some(target) => format!("  target {target:.2}x"),
         None => String::new(),
     };
+    // Such as where a library compiles a kernel for each new shape.
+    let first = match [ours, theirs].iter().any(|times| times.first > 3.0 * times.median) {
+        true => format!("  (first {} against {})", Millis(ours.first), Millis(theirs.first)),
+        false => String::new(),
+    };
     let [ours, theirs] = [ours, theirs]
         .map(|times| format!("{:>9} ±{:<2.0}%", Millis(times.median), times.spread * 100.0));
-    println!("  {work:<36} {ours} against {theirs} {ratio:>6.2}x {peer}{verdict}");
+    println!("  {work:<36} {ours} against {theirs} {ratio:>6.2}x {peer}{verdict}{first}");
 }

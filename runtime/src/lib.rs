@@ -13,6 +13,7 @@ extern crate self as typetorch;
 pub mod device;
 mod dtype;
 mod error;
+mod locked;
 mod sealed;
 mod shape;
 

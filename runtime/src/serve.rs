@@ -4,12 +4,13 @@
 //! own, whose weights are further handles on the one set of storages.
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 use crate::moves::{Rejected, copy_in_place, device_uses};
 use crate::sys::note::Note;
 use crate::sys::read_only::ReadOnly;
@@ -89,7 +90,7 @@ impl<M: Shareable> Shared<M> {
 
     /// A model for one thread or one request, in the state that the model was shared in.
     pub fn instance(&self) -> Result<Instance<M>> {
-        let template = self.0.model.lock().unwrap_or_else(PoisonError::into_inner);
+        let template = self.0.model.locked();
         let mut model = with_same_tensors(&*template)?;
         drop(template);
 

@@ -1,4 +1,4 @@
-//! One AdamW step, against tch's optimizer and PyTorch's fused one.
+//! An AdamW step, a clip and a moving average, against tch's calls and PyTorch's fused ones.
 //!
 //! With `large` or `small` as its argument, it times only that model, and with `gpu`, both on a card.
 
@@ -58,6 +58,35 @@ fn compare(
     )?;
     report(name, ours, ("tch", tch), Some(3.0));
     report(name, ours, ("PyTorch, fused", pytorch), Some(target));
+
+    // The gradients grow again before each clip, so that it has to scale them.
+    let grow = |parameters: Vec<tch::Tensor>| {
+        parameters.iter().for_each(|parameter| drop(parameter.grad().g_mul_scalar_(2.0)));
+        wait(device);
+    };
+    let handles =
+        |model: &[Parameter]| Vec::from_iter(model.iter().map(|p| p.as_tch().shallow_clone()));
+    let [ours, tch, pytorch] = race(
+        runs,
+        [
+            &mut || {
+                grow(handles(&model));
+                timed(|| model.clip_gradient_norm(1.0).map(|_| wait(device)))
+            },
+            &mut || {
+                grow(store.trainable_variables());
+                timed_each(1, || (plain.clip_grad_norm(1.0), wait(device)))
+            },
+            &mut || peer.ask("clip"),
+        ],
+    )?;
+    report(&format!("{name}, clip"), ours, ("tch", tch), Some(1.0));
+    report(&format!("{name}, clip"), ours, ("PyTorch", pytorch), Some(1.0));
+
+    let mut average = model.to_device(device)?;
+    let mut ours = || timed(|| average.lerp_towards(&model, 1e-3).map(|()| wait(device)));
+    let [ours, pytorch] = race(runs, [&mut ours, &mut || peer.ask("average")])?;
+    report(&format!("{name}, average"), ours, ("PyTorch", pytorch), Some(1.0));
     Ok(())
 }
 

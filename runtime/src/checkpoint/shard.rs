@@ -3,11 +3,12 @@
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::SystemTime;
 
 use super::refused;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 use crate::sys::medium::Medium;
 
 pub(super) struct Shard<'a> {
@@ -82,7 +83,7 @@ impl<'a> Shard<'a> {
     }
 
     fn reopen(&self) -> Result<Arc<Medium<'static>>> {
-        let mut reopened = self.reopened.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reopened = self.reopened.locked();
         if let Some(file) = reopened.upgrade() {
             return Ok(file);
         }

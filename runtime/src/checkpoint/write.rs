@@ -68,9 +68,8 @@ fn select(
     }
     options.select(rows)?;
     rows.iter().for_each(|row| deferred::before_use(&row.tensor));
-    let is_elsewhere = |row: &TensorEntry| row.meta().is_ok_and(|meta| meta.is_elsewhere());
-    rows.retain(|row| !(has_others && is_elsewhere(row)));
-    let absent = rows.iter().find(|row| is_elsewhere(row));
+    rows.retain(|row| !(has_others && row.is_elsewhere()));
+    let absent = rows.iter().find(|row| row.is_elsewhere());
     absent.map_or(Ok(()), |row| Err(Elsewhere::RANK.refusal().at(&row.path)))
 }
 

@@ -14,7 +14,7 @@ mod skip;
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashSet;
 use tch::{Kind, TchError};
@@ -23,6 +23,7 @@ pub(crate) use self::log::Distribution;
 use self::log::Log;
 use crate::dtype::Number;
 use crate::error::Result;
+use crate::locked::Locked;
 use crate::sys::inspect::{Id, inspect};
 use crate::sys::number;
 use crate::sys::observer::{Observer, Observing, Operation};
@@ -38,10 +39,6 @@ static RUNNING: AtomicUsize = AtomicUsize::new(0);
 thread_local! {
     /// The log of the constructor that this thread is in.
     static CURRENT: Cell<Option<SharedLog>> = const { Cell::new(None) };
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Restores [`CURRENT`] when it is dropped.
@@ -63,7 +60,7 @@ fn with_current<R>(body: impl FnOnce(&mut Log) -> Option<R>) -> Option<R> {
     if RUNNING.load(Ordering::Relaxed) == 0 {
         return None;
     }
-    body(&mut lock(suspend().0.as_ref()?))
+    body(&mut suspend().0.as_ref()?.locked())
 }
 
 /// Samples of `distribution`, which inside [`defer`] may be yet to be drawn.
@@ -120,10 +117,10 @@ pub(crate) fn before_operation(tensor: &tch::Tensor) {
 #[cold]
 fn fill(tensor: &tch::Tensor, also_own: bool) {
     let Ok(meta) = inspect(tensor) else { return };
-    let (own, logs) = (suspend(), lock(&LOGS).clone());
+    let (own, logs) = (suspend(), LOGS.locked().clone());
     let is_own = |log| own.0.as_ref().is_some_and(|own| Arc::ptr_eq(own, log));
     for log in logs.iter().filter(|log| also_own || !is_own(log)) {
-        lock(log).run_if_any_of(&[meta.storage]);
+        log.locked().run_if_any_of(&[meta.storage]);
     }
 }
 
@@ -159,7 +156,7 @@ pub(crate) fn defer<R>(construct: impl FnOnce() -> R) -> (Deferred, R) {
     // The draws of a constructor that this call is in come first.
     catch_up();
     let deferred = Deferred(SharedLog::default());
-    lock(&LOGS).push(Arc::clone(&deferred.0));
+    LOGS.locked().push(Arc::clone(&deferred.0));
     RUNNING.fetch_add(1, Ordering::Relaxed);
     let constructed = {
         let _outer = Restore(CURRENT.replace(Some(Arc::clone(&deferred.0))));
@@ -182,7 +179,7 @@ impl Deferred {
         let written = overwrite();
         if written.is_err() {
             // A tensor that outlives the failed model must not be left unfilled.
-            *lock(&self.0) = log;
+            *self.0.locked() = log;
         }
         written
     }
@@ -190,7 +187,7 @@ impl Deferred {
     /// Takes the log, having filled the tensors that are in use, but for the `spared` ones.
     fn withdraw(&self, spared: &FxHashSet<Id>) -> Log {
         let _suspended = suspend();
-        let mut log = lock(&self.0);
+        let mut log = self.0.locked();
         log.run_needed(spared);
         std::mem::take(&mut log)
     }
@@ -199,7 +196,7 @@ impl Deferred {
 impl Drop for Deferred {
     fn drop(&mut self) {
         drop(self.withdraw(&FxHashSet::default()));
-        lock(&LOGS).retain(|log| !Arc::ptr_eq(log, &self.0));
+        LOGS.locked().retain(|log| !Arc::ptr_eq(log, &self.0));
         RUNNING.fetch_sub(1, Ordering::Relaxed);
     }
 }

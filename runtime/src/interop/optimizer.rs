@@ -1,12 +1,13 @@
 //! tch's optimizers, which here refuse to step on a store that its model has left.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::nn::{self, VarStore, Variables};
 use tch::{TchError, Tensor};
 
 use crate::error::Result;
+use crate::locked::Locked;
 use crate::sys::inspect::inspect;
 use crate::sys::note::Note;
 
@@ -55,7 +56,7 @@ impl Optimizer {
     }
 
     fn expect_no_lost_gradient(&self) -> Result<()> {
-        let variables = self.variables.lock().unwrap_or_else(PoisonError::into_inner);
+        let variables = self.variables.locked();
         variables.named_variables.iter().try_for_each(|(name, variable)| {
             let note = inspect(variable)?.note();
             note.map_or(Ok(()), Note::expect_no_lost_gradient).map_err(|error| error.at(name))

@@ -7,7 +7,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::parameters::Gradients;
 use crate::sys::autograd::{self, recording};
 use crate::sys::{inspect::inspect, node, number};
-use crate::transfer::{not_finite, numbers};
+use crate::transfer::not_finite;
 use crate::tree::table;
 use crate::{Device, Float, Parameters, Replicate, Tensor, ToDevice};
 
@@ -102,16 +102,11 @@ impl LossScaler {
         leaves.iter().try_for_each(expect_room)?;
         // The scale is a power of two, so a gradient that is there already comes back as it was.
         let rescale = |factor: f64| {
-            let factor = tch::Tensor::from(factor);
-            leaves.iter().try_for_each(|leaf| {
-                let Some(mut gradient) = autograd::gradient(leaf, &inspect(leaf)?)? else {
-                    return Ok(());
-                };
-                if recording(false, || gradient.f_mul_(&factor))?.is_sparse() {
-                    autograd::set_gradient(leaf, Some(&gradient))?;
-                }
-                Ok::<_, Error>(())
-            })
+            let mut gradients = Vec::new();
+            for leaf in &leaves {
+                gradients.extend(autograd::gradient(leaf, &inspect(leaf)?)?.map(|own| (leaf, own)));
+            }
+            autograd::scale_gradients(&gradients, factor)
         };
         let scaled = recording(true, || number::mul(loss.as_tch(), self.scale.into()))?;
         rescale(self.scale)?;
@@ -127,11 +122,8 @@ impl LossScaler {
         }
         let rows = table(model)?;
         let gradients = Gradients::of(rows.iter().filter(|row| row.tie.is_none()))?;
-        let broken = |some: &[&tch::Tensor]| {
-            not_finite(&some.iter().map(|gradient| numbers(gradient)).collect::<Result<Vec<_>>>()?)
-        };
         let Some(count) =
-            gradients.measure("`LossScaler::update`", |some| Ok(broken(some)?.len() as f64))?
+            gradients.measure("`LossScaler::update`", |some| Ok(not_finite(some)?.len() as f64))?
         else {
             let message = "no parameter has a gradient to check: call `backward` first";
             return Err(Error::new(ErrorKind::Invalid, message));
@@ -146,7 +138,8 @@ impl LossScaler {
         if self.scale <= LEAST {
             let message = "its gradient is not finite at any scale, so the forward pass overflows: \
                            compute in bf16 or f32";
-            let own = broken(&Vec::from_iter(gradients.all.iter().map(|(_, gradient)| gradient)))?;
+            let own =
+                not_finite(&Vec::from_iter(gradients.all.iter().map(|(_, gradient)| gradient)))?;
             let path = own.first().map_or("", |&first| &gradients.all[first].0.path);
             return Err(Error::new(ErrorKind::NonFinite, message).at(path));
         }

@@ -1,8 +1,8 @@
 //! What carries a step's tensors: NCCL between cards, and else Gloo between ranks.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::World;
 use super::link::Link;
@@ -10,6 +10,7 @@ use super::transit::Transit;
 use super::watch::{PATIENCE, Watch};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 use crate::select::warn_once;
 use crate::sys::Exchange;
 use crate::sys::block::allocate;
@@ -113,12 +114,12 @@ impl Channel {
 
 /// The elements of `vector` in a dtype that both engines take for `exchange`.
 fn as_sent(vector: &Tensor, exchange: Exchange) -> Result<Tensor> {
-    let all = inspect(vector)?.flat()?;
-    Ok(match exchange {
-        Exchange::From(_) => all.f_view_dtype(Kind::Uint8)?,
-        _ if all.is_complex() => all.f_view_as_real()?,
-        _ => all,
-    })
+    let meta = inspect(vector)?;
+    match exchange {
+        Exchange::From(_) => meta.flat_bytes(),
+        _ if vector.is_complex() => Ok(meta.flat()?.f_view_as_real()?),
+        _ => meta.flat(),
+    }
 }
 
 /// Starts an exchange of `vectors`, one on each card of `group`.
@@ -140,7 +141,7 @@ pub(super) fn group_of(devices: &[AnyDevice]) -> Option<Arc<Communicators>> {
     if cards.len() < 2 || (1..cards.len()).any(|count| cards[..count].contains(&cards[count])) {
         return None;
     }
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut known = KNOWN.locked();
     if let Some((_, group)) = known.iter().find(|(others, _)| *others == cards) {
         return group.clone();
     }

@@ -107,7 +107,7 @@ impl World {
 
     /// Gives a contiguous host tensor of any dtype the value that it has on rank `root`.
     pub(super) fn broadcast(&self, tensor: &tch::Tensor, root: usize) -> Result<()> {
-        let bytes = inspect(tensor)?.flat()?.f_view_dtype(Kind::Uint8)?;
+        let bytes = inspect(tensor)?.flat_bytes()?;
         let Some(link) = &self.link else { return Ok(()) };
         link.wait(link.control.start(&bytes, Exchange::From(root)))
     }

@@ -1,6 +1,6 @@
 //! Takes one replica's gradients as its backward pass makes them, and hands on each bucket that is complete.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tch::Tensor;
 
@@ -9,6 +9,7 @@ use super::replicas::ShardSize;
 use super::summation::Summation;
 use super::sums::Sum;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 use crate::sys::note::{GradientTaker, Note};
 use crate::sys::storages::storages;
 
@@ -47,7 +48,7 @@ impl Delivery {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.locked()
     }
 
     /// Runs `backward` while this takes the gradients of the trainable `leaves`.

@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::World;
 use super::layout::{Class, Layout, ModelLeaf};
@@ -18,6 +18,7 @@ use crate::sys::backend;
 use crate::sys::hollow::{self, Elsewhere};
 use crate::sys::inspect::{Id, inspect};
 use crate::sys::note::{Holders, Note};
+use crate::sys::storages::storages;
 use crate::transfer::{Copying, Request, RequestPolicy, Transfer};
 use crate::tree::{Context, LeafRef, LeafRequest, LeafType, Path, Policy, Site};
 use crate::tree::{Moves, replace_by_id, table};
@@ -143,6 +144,31 @@ pub(super) fn divide<M: ToDevice>(
         }
     }
     Ok((placed, new_owners))
+}
+
+/// Fails if a parameter of the model as it was `given` is now another tensor, and the program still has the
+/// old one, which would keep its values while the model trains.
+pub(super) fn expect_no_old_handles(given: Layout, now: &Layout) -> Result<()> {
+    let (mut seen, mut replaced) = (FxHashSet::default(), Vec::new());
+    for (old, new) in given.entries.iter().zip(&now.entries).filter(|_| now.settings.owners > 1) {
+        if old.parameter
+            && old.memory != new.memory
+            && old.meta()?.strided
+            && seen.insert(old.memory)
+        {
+            replaced.push((old.tensor.f_data()?, &new.path));
+        }
+    }
+    drop(given);
+    for (alias, path) in &replaced {
+        if storages(alias)?.any(|storage| storage.users > 1) {
+            let message = "sharding replaces this tensor, so a handle on it that is kept, or a view or a \
+                           loss that comes from it, would not follow: drop that first, and take handles \
+                           from `model()`";
+            return Err(Error::new(ErrorKind::Tie, message).at(path));
+        }
+    }
+    Ok(())
 }
 
 /// Moves each tensor to the device of the replica that owns it, or else to the first.

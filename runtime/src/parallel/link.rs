@@ -1,12 +1,13 @@
 //! This process's connections to the other ranks of its job.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use super::channel::Channels;
 use super::watch::{PATIENCE, Watch};
 use crate::error::Result;
+use crate::locked::Locked;
 use crate::sys::group::{Group, Store, Work};
 
 pub(super) struct Link {
@@ -45,7 +46,7 @@ impl Link {
     }
 
     pub fn agreed(&self) -> MutexGuard<'_, Agreed> {
-        self.agreed.lock().unwrap_or_else(PoisonError::into_inner)
+        self.agreed.locked()
     }
 
     /// Joins the Gloo group whose lowest rank is `first`, at a `place` among its members. Each rank of the

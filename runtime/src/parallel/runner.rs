@@ -107,8 +107,9 @@ impl<M: ToDevice<On<Replica<'static>>: Send>> DataParallel<M> {
             agreement::compare_layouts(&layout.description, &world)?;
             agreement::start_from_rank_0(&whole, &layout, &world)?;
         }
-        drop(whole);
-        let replicas = world.fail_together(Replicas::new(layout, devices, world.clone()))?;
+        let replicas = division::expect_no_old_handles(whole, &layout)
+            .and_then(|()| Replicas::new(layout, devices, world.clone()));
+        let replicas = world.fail_together(replicas)?;
         Ok(Self { model, replicas, accumulated: None })
     }
 

@@ -33,11 +33,10 @@ pub(super) fn save(
     world.begin("`save`", &mut [])?;
     random::with_all_ranks(world, || {
         let mut rows = world.fail_together(rows_to_save(value))?;
-        let is_elsewhere = |row: &TensorEntry| row.meta().is_ok_and(|meta| meta.is_elsewhere());
         let leads = world.rank() == 0;
         let ends_with = |end| path.to_string_lossy().to_ascii_lowercase().ends_with(end);
         let mut found = [
-            rows.iter().any(is_elsewhere),
+            rows.iter().any(TensorEntry::is_elsewhere),
             leads && (path.is_dir() || ends_with("/") || options.max_shard_size.is_some()),
             leads && !ends_with(".safetensors") && !path.exists(),
         ]
@@ -49,7 +48,7 @@ pub(super) fn save(
             let save = || save_rows(rows, path, options, is_folder.then_some((limit, &Alone)));
             return world.fail_together(if leads { save() } else { Ok(()) });
         };
-        rows.retain(|row| row.is_saved() && !is_elsewhere(row));
+        rows.retain(|row| row.is_saved() && !row.is_elsewhere());
         if is_folder || may_be_folder {
             let rows = with_others(world, &rows, |_| Arc::new(Elsewhere::RANK))?;
             return save_rows(rows, path, options, Some((limit, world)));
@@ -149,7 +148,7 @@ impl Writers for World {
 const DONE: i64 = -1;
 
 fn pass(link: &Link, tensor: &Tensor, ranks: [usize; 2], own: usize) -> Result<()> {
-    let bytes = inspect(tensor)?.flat()?.f_view_dtype(Kind::Uint8)?;
+    let bytes = inspect(tensor)?.flat_bytes()?;
     link.control.pass(&bytes, ranks, own).map_err(|error| link.watch.lost(&error))
 }
 

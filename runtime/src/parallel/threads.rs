@@ -2,12 +2,13 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 use crate::sys::stream::{self, Stream};
 use crate::sys::threads;
 
@@ -55,7 +56,7 @@ impl ReplicaThreads {
         let inputs: Vec<_> = inputs.into_iter().map(|input| Mutex::new(Some(input))).collect();
         let streams = Stream::current_on(&self.devices)?;
         let run = |&replica: &usize| {
-            let input = inputs[replica].lock().unwrap_or_else(PoisonError::into_inner).take();
+            let input = inputs[replica].locked().take();
             let (device, input) = (self.devices[replica], input.expect("each input is taken once"));
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
                 stream::adopting(device, &streams, || work(replica, input))?
@@ -97,7 +98,7 @@ fn start(devices: &[AnyDevice]) -> Result<ThreadPool> {
     // libtorch keeps a count for each thread, and gives the last one set to threads yet to start.
     // The setter is not thread-safe.
     static SETTING: Mutex<()> = Mutex::new(());
-    let _setting = SETTING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _setting = SETTING.locked();
     let (all, turn) = (tch::get_num_threads(), Mutex::new(()));
     let share = all / devices.iter().filter(|device| device.is_cpu()).count().max(1) as i32;
     pool.broadcast(|thread| {

@@ -1,11 +1,12 @@
 //! An exchange that goes on while the caller does other work.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::Tensor;
 
 use super::watch::Watch;
 use crate::error::Result;
+use crate::locked::Locked;
 use crate::sys::group::Work;
 use crate::sys::stream::{Event, Stream};
 
@@ -31,7 +32,7 @@ impl Transit {
         // NCCL launches on one card after another. A copy between two of them that came in between would
         // wait for the first, which waits for the second, which waits for the copy.
         static ONE_ORDER: Mutex<()> = Mutex::new(());
-        let _turn = ONE_ORDER.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = ONE_ORDER.locked();
         let devices = tensors.iter().map(|tensor| tensor.device().try_into());
         let mut streams = Vec::new();
         for own in Stream::current_on(&devices.collect::<Result<Vec<_>>>()?)? {

@@ -4,11 +4,12 @@
 //! rank, once it has waited a while, posts to the store how far the job had come. A thread here reads that,
 //! keeps the timeout, and aborts NCCL's queued work, which would otherwise wait for ever.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 use crate::sys::exit;
 use crate::sys::group::{Store, Work};
 use crate::sys::nccl::Communicators;
@@ -58,7 +59,7 @@ impl Watch {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.locked()
     }
 
     fn look(&self) {

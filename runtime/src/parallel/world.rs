@@ -1,7 +1,7 @@
 //! The processes of one job.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::{fmt, path::Path, time::Duration};
 
 use super::control::ROOM;
@@ -11,6 +11,7 @@ use super::saving;
 use super::scatter::{Divisible, Splitter, share};
 use crate::checkpoint::SaveOptions;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 use crate::parameters::Parameters;
 use crate::transfer::Request;
 
@@ -50,7 +51,7 @@ impl World {
 
     fn join_once(timeout: Option<Duration>) -> Result<Self> {
         static JOINED: Mutex<Option<World>> = Mutex::new(None);
-        match &mut *JOINED.lock().unwrap_or_else(PoisonError::into_inner) {
+        match &mut *JOINED.locked() {
             Some(world)
                 if world.size() > 1 && timeout.is_some_and(|timeout| timeout != world.timeout) =>
             {

@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-use tch::Kind;
-
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::note::Holders;
-use crate::sys::{autograd, number};
+use crate::sys::{autograd, lists};
 use crate::tree::TensorEntry;
 
 /// What PyTorch adds to the norm before dividing by it.
@@ -69,50 +66,37 @@ pub(super) fn clip_norm(parameters: &[TensorEntry], max_norm: f64) -> Result<f64
         let message = format!("the largest gradient norm must be above 0, not {max_norm}");
         return Err(Error::new(ErrorKind::Invalid, message));
     }
-    let mut gradients = Gradients::of(parameters)?;
+    let gradients = Gradients::of(parameters)?;
     autograd::recording(false, || {
-        let squared = |some: &[&tch::Tensor]| Ok(total_norm(some.iter().copied())?.powi(2));
-        let Some(total) = gradients.measure("`clip_gradient_norm`", squared)?.map(f64::sqrt) else {
+        let Some(total) = gradients.measure("`clip_gradient_norm`", squared_norm)?.map(f64::sqrt)
+        else {
             let message = "no parameter has a gradient to clip: call `backward` first";
             return Err(Error::new(ErrorKind::Invalid, message));
         };
-        let gradients = &mut gradients.all;
+        let gradients = gradients.all;
         if !total.is_finite() {
             let message =
                 format!("the gradient's norm is {total}: clear the gradients and skip this step");
             let error = Error::new(ErrorKind::NonFinite, message).with_data(total);
-            let broken = |gradient| !total_norm([gradient]).is_ok_and(f64::is_finite);
+            let broken = |gradient| !squared_norm(&[gradient]).is_ok_and(f64::is_finite);
             let culprit = gradients.iter().find(|(_, gradient)| broken(gradient));
             return Err(error.at(culprit.map_or("", |(row, _)| &row.path)));
         }
         let scale = max_norm / (total + EPSILON);
         if scale < 1.0 {
-            let scale = tch::Tensor::from(scale);
-            for (row, gradient) in gradients {
-                if gradient.f_mul_(&scale)?.is_sparse() {
-                    autograd::set_gradient(&row.tensor, Some(gradient))?;
-                }
-            }
+            let all = gradients.into_iter().map(|(row, gradient)| (&*row.tensor, gradient));
+            autograd::scale_gradients(&Vec::from_iter(all), scale)?;
         }
         Ok(total)
     })
 }
 
-/// The 2-norm of all elements. It waits once for each device and dtype, not for each tensor.
-fn total_norm<'a>(gradients: impl IntoIterator<Item = &'a tch::Tensor>) -> Result<f64> {
-    let mut norms = FxHashMap::<_, Vec<_>>::default();
-    for gradient in gradients {
-        let values = gradient.is_sparse().then(|| gradient.f_coalesce()?.f_values()).transpose()?;
-        let gradient = values.as_ref().unwrap_or(gradient);
-        let kind = match gradient.f_kind()? {
-            Kind::Half | Kind::BFloat16 => Kind::Float,
-            wide => wide,
-        };
-        let norm = number::norm(gradient, kind)?;
-        norms.entry((gradient.device(), kind)).or_default().push(norm);
-    }
-    norms.values().try_fold(0.0, |total: f64, norms| {
-        let norms = tch::Tensor::f_stack(norms, 0)?.f_to_device(tch::Device::Cpu)?;
-        Ok(total.hypot(norms.f_to_kind(Kind::Double)?.f_norm()?.f_double_value(&[])?))
-    })
+/// The sum of the squares of all elements.
+fn squared_norm(gradients: &[&tch::Tensor]) -> Result<f64> {
+    let (sparse, mut dense): (Vec<&tch::Tensor>, Vec<_>) =
+        gradients.iter().partition(|gradient| gradient.is_sparse());
+    let values = sparse.iter().map(|gradient| gradient.f_coalesce()?.f_values());
+    let values = values.collect::<Result<Vec<_>, _>>()?;
+    dense.extend(&values);
+    Ok(lists::norms(&dense, 2.0)?.iter().map(|norm| norm * norm).sum())
 }

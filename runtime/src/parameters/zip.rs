@@ -5,9 +5,12 @@ use tch::Kind;
 
 use crate::dtype::{self, bf16, f16};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{autograd::recording, inspect::inspect, number};
+use crate::sys::inspect::{Id, TensorMeta, inspect};
+use crate::sys::{autograd::recording, lists, number};
 use crate::tensor::Tensor;
-use crate::transfer::{Copying, Request, assign, assign_together, overflowing, transfer};
+use crate::transfer::{
+    Copying, Request, assign, assign_together, not_finite, overflowing, transfer,
+};
 use crate::tree::{TensorEntry, repeated_path};
 
 /// Calls `update` with each tensor of `own` and its counterpart in `other`, as `zip_tensors` says.
@@ -16,8 +19,26 @@ pub(super) fn zip(
     other: &[TensorEntry],
     update: &mut dyn FnMut(&str, &mut Tensor, &Tensor) -> Result<()>,
 ) -> Result<()> {
-    let (pairs, read) =
-        (pair(own, other)?, FxHashSet::from_iter(other.iter().map(|row| row.memory)));
+    update_each(pair(own, other)?, &memories(other), update)
+}
+
+type Pair<'r> = (&'r TensorEntry, &'r TensorEntry);
+
+fn memories(rows: &[TensorEntry]) -> FxHashSet<Id> {
+    rows.iter().map(|row| row.memory).collect()
+}
+
+/// Whether elements of `own` are read or written again under another path, and so must keep their values
+/// until then. The other value is in the memories `read`.
+fn is_shared(own: &TensorEntry, meta: &TensorMeta<'_>, read: &FxHashSet<Id>) -> bool {
+    meta.strided && (own.shares_storage || !meta.dense || read.contains(&own.memory))
+}
+
+fn update_each(
+    pairs: Vec<Pair<'_>>,
+    read: &FxHashSet<Id>,
+    update: &mut dyn FnMut(&str, &mut Tensor, &Tensor) -> Result<()>,
+) -> Result<()> {
     let mut postponed = Vec::new();
     for (own, other) in pairs {
         let mut update_one = || {
@@ -33,8 +54,7 @@ pub(super) fn zip(
                 let request = Request::to(own.device, Copying::IfNeeded);
                 theirs = transfer(&theirs, Request { dtype, detached: true, ..request })?;
             }
-            // Elements that are read or written again under another path must keep their values until then.
-            if meta.strided && (own.shares_storage || !meta.dense || read.contains(&own.memory)) {
+            if is_shared(own, &meta, read) {
                 let mut value =
                     Tensor::assume(own.tensor.f_to_dtype(kind, false, true)?, own.device);
                 update(&own.path, &mut value, &theirs).and_then(|()| own.expect_like(&value))?;
@@ -72,17 +92,46 @@ pub(super) fn lerp(own: &[TensorEntry], other: &[TensorEntry], weight: f64) -> R
             return Err(Error::new(ErrorKind::DType, message).at(&row.path));
         }
     }
-    zip(own, other, &mut |_, own, other| match dtype::has_gradients(own.dtype()) {
+    let (mut pairs, read) = (pair(own, other)?, memories(other));
+    if weight != 0.0 && weight != 1.0 {
+        pairs = lerp_together(pairs, &read, weight)?;
+    }
+    update_each(pairs, &read, &mut |_, own, other| match dtype::has_gradients(own.dtype()) {
         _ if weight == 0.0 => Ok(()),
         true if weight != 1.0 => lerp_tensor(own.as_tch(), other.as_tch(), weight),
         _ => assign(own.as_tch(), other.as_tch()),
     })
 }
 
+/// Updates in one batch the pairs that need no copy and have no infinity. Returns the others.
+fn lerp_together<'r>(
+    pairs: Vec<Pair<'r>>,
+    read: &FxHashSet<Id>,
+    weight: f64,
+) -> Result<Vec<Pair<'r>>> {
+    let (mut plain, mut unchecked, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    for pair @ (own, other) in pairs {
+        let (a, b) = (own.meta()?, other.meta()?);
+        let is_alike = (a.kind()?, a.device()?) == (b.kind()?, b.device()?);
+        let is_there = a.strided && b.strided && !a.hollow && !b.hollow;
+        match is_alike && is_there && dtype::is_float(a.kind()?) && !is_shared(own, &a, read) {
+            true if b.trainable => plain.push(pair),
+            true => unchecked.push(pair),
+            false => others.push(pair),
+        }
+    }
+    let both = Vec::from_iter(unchecked.iter().flat_map(|(a, b)| [&*a.tensor, &*b.tensor]));
+    let infinite = FxHashSet::from_iter(not_finite(&both)?.into_iter().map(|at| at / 2));
+    for (position, pair) in unchecked.into_iter().enumerate() {
+        if infinite.contains(&position) { &mut others } else { &mut plain }.push(pair);
+    }
+    let (own, ends): (Vec<_>, Vec<_>) = plain.iter().map(|(a, b)| (&*a.tensor, &*b.tensor)).unzip();
+    lists::lerp(&own, &ends, weight).map(|()| others)
+}
+
 fn lerp_tensor(own: &tch::Tensor, other: &tch::Tensor, weight: f64) -> Result<()> {
     // libtorch's formula makes NaN of an infinity, which a mask has and a weight that trains has not.
-    let is_finite = |tensor: &tch::Tensor| tensor.f_sum(None)?.f_isfinite()?.f_is_nonzero();
-    if other.requires_grad() || is_finite(own)? && is_finite(other)? {
+    if other.requires_grad() || not_finite(&[own, other])?.is_empty() {
         return number::lerp_in_place(own, other, weight.into()).map(drop);
     }
     let infinite = own.f_isinf()?.f_logical_or(&other.f_isinf()?)?;
@@ -92,10 +141,7 @@ fn lerp_tensor(own: &tch::Tensor, other: &tch::Tensor, weight: f64) -> Result<()
 }
 
 /// Each distinct saved tensor of `own` with its counterpart, or the first difference between the two.
-fn pair<'r>(
-    own: &'r [TensorEntry],
-    other: &'r [TensorEntry],
-) -> Result<Vec<(&'r TensorEntry, &'r TensorEntry)>> {
+fn pair<'r>(own: &'r [TensorEntry], other: &'r [TensorEntry]) -> Result<Vec<Pair<'r>>> {
     let by_path = |rows: &'r [TensorEntry]| {
         let mut by_path = FxHashMap::with_capacity_and_hasher(rows.len(), Default::default());
         let repeated =

@@ -1,13 +1,14 @@
 //! The process's one cached choice.
 
 use std::io::{self, Write};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::{env, fmt::Display, mem};
 
 use super::choice::{Choice, Libtorch, choose};
 use super::preference::{Preference, VARIABLE};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 
 struct SelectionState {
     preference: Option<Preference>,
@@ -18,7 +19,7 @@ struct SelectionState {
 fn state() -> MutexGuard<'static, SelectionState> {
     static STATE: Mutex<SelectionState> =
         Mutex::new(SelectionState { preference: None, choice: None, warned: Vec::new() });
-    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+    STATE.locked()
 }
 
 /// The cached choice, which is made first if there is none.

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use torch_sys::C_tensor;
 
 use super::inspect::{TensorMeta, inspect};
-use super::{Status, check, new_tensor};
+use super::{Status, check, lists, new_tensor};
 use crate::error::{Error, ErrorKind, Result};
 
 unsafe extern "C" {
@@ -47,6 +47,13 @@ pub(crate) fn set_gradient(tensor: &tch::Tensor, gradient: Option<&tch::Tensor>)
     let gradient = gradient.map_or(std::ptr::null(), tch::Tensor::as_ptr);
     // SAFETY: the pointers are to live tensors, or the second is null.
     check(unsafe { tt_set_gradient(tensor.as_ptr(), gradient) })
+}
+
+/// Multiplies by `factor` the gradients that [`gradient`] gave for these tensors.
+pub(crate) fn scale_gradients(all: &[(&tch::Tensor, tch::Tensor)], factor: f64) -> Result<()> {
+    lists::scale(&Vec::from_iter(all.iter().map(|(_, gradient)| gradient)), factor)?;
+    let mut snapshots = all.iter().filter(|(_, gradient)| gradient.is_sparse());
+    snapshots.try_for_each(|(tensor, gradient)| set_gradient(tensor, Some(gradient)))
 }
 
 /// Tells autograd that `tensor` was written behind its back, so that a stale graph fails loudly.

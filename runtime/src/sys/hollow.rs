@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
@@ -17,6 +17,7 @@ use super::medium::Medium;
 use super::note::Note;
 use super::{Status, check, new_tensor};
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 
 unsafe extern "C" {
     fn tt_hollow(
@@ -154,7 +155,7 @@ fn lay_out(all: &Tensor, kind: Kind, like: &TensorMeta<'_>, offset: i64) -> Resu
 
 impl TensorMeta<'_> {
     fn with_origin<T>(&self, body: impl FnOnce(&mut Arc<dyn Origin>) -> T) -> Option<T> {
-        let _held = self.hollow.then(|| ORIGINS.lock().unwrap_or_else(PoisonError::into_inner))?;
+        let _held = self.hollow.then(|| ORIGINS.locked())?;
         // SAFETY: `id` is the address of the borrowed tensor's `TensorImpl`. The origin lives until the
         // storage is filled, which takes the lock too.
         unsafe { tt_origin(self.id).cast::<Arc<dyn Origin>>().as_mut() }.map(body)

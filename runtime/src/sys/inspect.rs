@@ -1,7 +1,7 @@
 //! A tensor's metadata, including the identities that tch does not expose.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::{ffi::c_void, marker::PhantomData, mem::MaybeUninit, ops::Deref, slice};
 
 use smallvec::SmallVec;
@@ -12,6 +12,7 @@ use super::note::Note;
 use super::{RawDevice, Status, check};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 
 unsafe extern "C" {
     fn tt_inspect(tensor: *const C_tensor, fields: *mut RawMeta<'_>) -> Status;
@@ -186,7 +187,7 @@ pub(crate) fn prefetch<'a>(tensors: impl Iterator<Item = &'a tch::Tensor>) {
 #[cold]
 fn intern(dims: [Vec<i64>; 2]) -> &'static [Vec<i64>; 2] {
     static KNOWN: Mutex<BTreeSet<&[Vec<i64>; 2]>> = Mutex::new(BTreeSet::new());
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut known = KNOWN.locked();
     let lasting = known.get(&dims).copied().unwrap_or_else(|| Box::leak(Box::new(dims)));
     known.insert(lasting);
     lasting

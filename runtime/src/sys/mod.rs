@@ -25,6 +25,7 @@ pub(crate) mod generator;
 pub(crate) mod group;
 pub(crate) mod hollow;
 pub(crate) mod inspect;
+pub(crate) mod lists;
 pub(crate) mod many_rows;
 pub(crate) mod medium;
 pub(crate) mod nccl;

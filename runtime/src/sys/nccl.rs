@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
@@ -16,6 +16,7 @@ use super::inspect::inspect;
 use super::stream::{self, Stream};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 
 /// The first version with `ncclGetLastError`, as `ncclGetVersion` counts.
 const OLDEST: c_int = 2_13_00;
@@ -161,7 +162,7 @@ impl Communicators {
             };
             calls.push((meta.data.cast(), count, dtype, Stream::current(card)?.native()?));
         }
-        let _calling = self.calling.lock().unwrap_or_else(PoisonError::into_inner);
+        let _calling = self.calling.locked();
         let call = |((_, comm), &(data, count, dtype, stream)): (&(_, AtomicPtr<c_void>), &_)| {
             let comm = Some(comm.load(SeqCst)).filter(|comm| !comm.is_null());
             let comm = comm.ok_or_else(|| failure("the group has been aborted"))?;

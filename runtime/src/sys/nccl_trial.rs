@@ -3,7 +3,7 @@
 //! Either may never end: when another member has failed, or the cards' links are broken. So both are done by a
 //! thread that can be left behind.
 
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use tch::{Kind, Tensor};
@@ -11,6 +11,7 @@ use tch::{Kind, Tensor};
 use super::nccl::{self, Communicators, UniqueId, failure};
 use super::{Exchange, exit, number};
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 
 /// How long the cards of one process may take.
 const LONGEST: Duration = Duration::from_secs(120);
@@ -76,7 +77,7 @@ impl Forming {
 
 impl Drop for Forming {
     fn drop(&mut self) {
-        let mut trial = self.trial.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut trial = self.trial.locked();
         trial.is_abandoned = true;
         trial.group.take().inspect(|group| group.abort());
     }
@@ -97,7 +98,7 @@ fn form(
     };
     let all = [terms(1)?, terms(ELEMENTS)?, terms(ELEMENTS / 4)?];
     let group = Arc::new(Communicators::join(id, cards, first, size)?);
-    let lock = || trial.lock().unwrap_or_else(PoisonError::into_inner);
+    let lock = || trial.locked();
     match &mut *lock() {
         Trial { is_abandoned: true, .. } => return Err(failure("its group was abandoned")),
         trial => trial.group = Some(Arc::clone(&group)),

@@ -1,13 +1,14 @@
 //! Autograd nodes whose backward pass is written in Rust. An undefined tensor stands for no gradient.
 
 use std::ffi::c_void;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use tch::Tensor;
 use torch_sys::C_tensor;
 
 use super::{Status, answer, check};
 use crate::error::Result;
+use crate::locked::Locked;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -95,7 +96,7 @@ unsafe extern "C" fn run_rule(
     // SAFETY: by the caller's guarantee.
     answer(|| unsafe {
         let handles = |list: List| list.each().map(|one| Tensor::clone_from_ptr(one)).collect();
-        let rule = (*rule.cast::<Rule>()).lock().unwrap_or_else(PoisonError::into_inner);
+        let rule = (*rule.cast::<Rule>()).locked();
         let found = rule(handles(saved), handles(gradients))?;
         results.each().zip(found).for_each(|(to, one)| tt_rebind(to, one.as_ptr()));
         Ok(())

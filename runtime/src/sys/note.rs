@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::{mem::ManuallyDrop, ptr};
 
 use rustc_hash::FxBuildHasher;
@@ -15,6 +15,7 @@ use super::inspect::{TensorMeta, inspect};
 use super::node::tt_rebind;
 use super::{Status, answer, check};
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 
 unsafe extern "C" {
     fn tt_attach_note(
@@ -79,10 +80,6 @@ pub(crate) enum Summed {
     Withheld,
 }
 
-fn lock<T>(field: &Mutex<T>) -> MutexGuard<'_, T> {
-    field.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Note {
     /// The note of `tensor`, which gets one if it has none.
     pub fn of(tensor: &tch::Tensor) -> Result<&Self> {
@@ -115,7 +112,7 @@ impl Note {
     pub fn set_cleared(&self) {
         self.set_independent();
         self.set_summed(Summed::No);
-        self.rare.get().inspect(|rare| lock(&rare.copies_with_gradient).clear());
+        self.rare.get().inspect(|rare| rare.copies_with_gradient.locked().clear());
     }
 
     /// Fails if the gradient is `Withheld`: still accumulating on each rank, and so not in `grad`.
@@ -131,7 +128,8 @@ impl Note {
     /// Fails if a gradient went to a copy of the parameter, and nothing has made use of it there.
     pub fn expect_no_lost_gradient(&self) -> Result<()> {
         let is_used = |copy: &Arc<Self>| copy.independent.load(Relaxed);
-        if self.rare.get().is_none_or(|rare| lock(&rare.copies_with_gradient).iter().all(is_used)) {
+        if self.rare.get().is_none_or(|rare| rare.copies_with_gradient.locked().iter().all(is_used))
+        {
             return Ok(());
         }
         let message = "its gradient went to a copy, so it would not train: `to_device` and `to_dtype` \
@@ -140,15 +138,15 @@ impl Note {
     }
 
     pub fn set_taker(&self, taker: Option<(Arc<dyn GradientTaker>, usize)>) {
-        *lock(&self.rare().taker) = taker;
+        *self.rare().taker.locked() = taker;
     }
 
     pub fn holders(&self) -> Option<Arc<dyn Holders>> {
-        lock(&self.rare.get()?.holders).clone()
+        self.rare.get()?.holders.locked().clone()
     }
 
     pub fn set_holders(&self, holders: Arc<dyn Holders>) {
-        *lock(&self.rare().holders) = Some(holders);
+        *self.rare().holders.locked() = Some(holders);
         self.rare().history.store(0, Relaxed);
     }
 
@@ -167,16 +165,16 @@ impl Note {
     }
 
     pub(super) fn unrounded(&self) -> MutexGuard<'_, Option<tch::Tensor>> {
-        lock(&self.rare().unrounded)
+        self.rare().unrounded.locked()
     }
 
     pub(super) fn source(&self, version: u32) -> Option<Arc<dyn Origin>> {
-        let source = lock(&self.rare.get()?.source);
+        let source = self.rare.get()?.source.locked();
         source.as_ref().filter(|source| source.1 == version).map(|source| Arc::clone(&source.0))
     }
 
     pub(super) fn set_source(&self, origin: Arc<dyn Origin>, version: u32) {
-        *lock(&self.rare().source) = Some((origin, version));
+        *self.rare().source.locked() = Some((origin, version));
     }
 
     fn rare(&self) -> &Rare {
@@ -188,7 +186,7 @@ impl Note {
             return;
         }
         for original in self.originals.iter().filter_map(Weak::upgrade) {
-            let mut copies = lock(&original.rare().copies_with_gradient);
+            let mut copies = original.rare().copies_with_gradient.locked();
             copies.retain(|copy| !copy.independent.load(Relaxed) && !Arc::ptr_eq(copy, self));
             // One copy that is gone, and so can never become independent, says all that more would.
             if copies.iter().all(|copy| Arc::strong_count(copy) > 1) {
@@ -219,7 +217,7 @@ fn attach(tensor: &tch::Tensor, note: Note) -> Result<&Note> {
         // SAFETY: the bridge passes the pointer from `Arc::into_raw` below, whose count it holds.
         let note = ManuallyDrop::new(unsafe { Arc::from_raw(note.cast::<Note>()) });
         note.on_gradient();
-        let taker = note.rare.get().and_then(|rare| lock(&rare.taker).clone());
+        let taker = note.rare.get().and_then(|rare| rare.taker.locked().clone());
         answer(|| {
             let Some((taker, number)) = taker else { return Ok(()) };
             // SAFETY: `slot` is the tensor's gradient, whose lock autograd holds.

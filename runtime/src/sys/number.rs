@@ -98,25 +98,12 @@ operations! {
     fill = atg_fill_(x; n);
 }
 
-/// The 2-norm of all elements, computed in `kind`.
-pub(crate) fn norm(x: &Tensor, kind: Kind) -> Result<Tensor> {
-    norm_over(x, &[], kind)
-}
-
 /// The 2-norm along `axis`, which keeps a length of 1.
 pub(crate) fn norm_along(x: &Tensor, axis: i64) -> Result<Tensor> {
-    norm_over(x, &[axis], x.f_kind()?)
-}
-
-fn norm_over(x: &Tensor, axes: &[i64], kind: Kind) -> Result<Tensor> {
-    let (order, count) = (Scalar::new(2.into()), axes.len() as c_int);
-    let (x, kind) = (x.as_ptr().cast_mut(), scalar_type(kind).into());
-    // SAFETY: the tensor and the number outlive the call, and `axes` has `count` values.
-    unsafe {
-        finish(|out| {
-            c::atg_norm_scalaropt_dim_dtype(out, x, order.0, axes.as_ptr(), count, count, kind)
-        })
-    }
+    let (order, kind) = (Scalar::new(2.into()), scalar_type(x.f_kind()?).into());
+    let x = x.as_ptr().cast_mut();
+    // SAFETY: the tensor, the number and the one axis outlive the call.
+    unsafe { finish(|out| c::atg_norm_scalaropt_dim_dtype(out, x, order.0, &axis, 1, 1, kind)) }
 }
 
 /// A dtype and a device as torch-sys numbers them.

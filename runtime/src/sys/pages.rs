@@ -5,10 +5,12 @@
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 use super::ranges::Ranges;
+
+use crate::locked::Locked;
 
 /// The size of a transparent huge page on x86-64, and on Arm with 4 KiB pages.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -38,7 +40,7 @@ fn fresh() -> MutexGuard<'static, Fresh> {
         until_trial: 0,
         gap: 8,
     });
-    FRESH.lock().unwrap_or_else(PoisonError::into_inner)
+    FRESH.locked()
 }
 
 pub(super) fn page_size() -> usize {

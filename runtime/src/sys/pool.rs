@@ -5,11 +5,13 @@
 //! much of it as is newly mapped, and all of it before an allocation fails.
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use super::pages::{self, HUGE_PAGE, whole};
 use super::ranges::Ranges;
+
+use crate::locked::Locked;
 
 /// A drop offers what has gathered once that is this much.
 const UNOFFERED: usize = 32 << 20;
@@ -47,7 +49,7 @@ fn pool() -> MutexGuard<'static, Pool> {
         is_kept: false,
         is_used: false,
     });
-    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+    POOL.locked()
 }
 
 /// Gives `found` the address for each of `sizes`, which are `total` in all. Returns false at the first for
@@ -180,9 +182,14 @@ impl Pool {
         if !range.is_empty() {
             self.free.remove(range.clone());
             self.unoffered.remove(range);
-            self.idle = [self.idle[0].min(self.free.total), self.idle[1].min(self.unoffered.total)];
+            self.lower_idle();
             self.is_used = true;
         }
+    }
+
+    /// No more can have lain idle than is there now.
+    fn lower_idle(&mut self) {
+        self.idle = [self.idle[0].min(self.free.total), self.idle[1].min(self.unoffered.total)];
     }
 
     /// Offers about `bytes`, in whole pages of a `size`.
@@ -213,7 +220,7 @@ impl Pool {
             }
             self.unoffered.remove(run);
         }
-        self.idle = [self.idle[0].min(self.free.total), self.idle[1].min(self.unoffered.total)];
+        self.lower_idle();
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tensors that tch cannot make: aliases, pinned buffers, and the norms of a list.
+//! Tensors that tch cannot make: aliases, pinned buffers and weak handles.
 
 use std::ffi::c_void;
 
@@ -18,7 +18,6 @@ unsafe extern "C" {
     fn tt_upgrade(weak: *const c_void) -> *mut C_tensor;
     fn tt_free_weak(weak: *mut c_void);
     fn tt_wrap_allocation(tensor: *const C_tensor) -> Status;
-    fn tt_largest_magnitudes(tensors: *const *const C_tensor, count: usize, out: Out) -> Status;
 }
 
 impl TensorMeta<'_> {
@@ -40,6 +39,11 @@ impl TensorMeta<'_> {
         let offset = if self.elements == 0 { 0 } else { self.offset as usize };
         self.alias(self.kind()?, offset, self.elements as usize)
     }
+
+    /// The same as a vector of bytes.
+    pub fn flat_bytes(&self) -> Result<tch::Tensor> {
+        Ok(self.flat()?.f_view_dtype(Kind::Uint8)?)
+    }
 }
 
 /// A tensor of `len` page-locked host bytes, which cards can copy to and from without blocking.
@@ -60,13 +64,6 @@ pub(crate) fn empty_for_streams(
     // SAFETY: the tensor is live, and nothing else has its storage.
     check(unsafe { tt_wrap_allocation(tensor.as_ptr()) })?;
     Ok(tensor)
-}
-
-/// The largest magnitude in each of `tensors`, which are not empty and have one dtype and device.
-pub(crate) fn largest_magnitudes(tensors: &[&tch::Tensor]) -> Result<tch::Tensor> {
-    let pointers: Vec<_> = tensors.iter().map(|tensor| tensor.as_ptr()).collect();
-    // SAFETY: the list holds that many live tensors, and the bridge writes a new one unless it fails.
-    unsafe { new_tensor(|out| tt_largest_magnitudes(pointers.as_ptr(), pointers.len(), out)) }
 }
 
 /// A handle that keeps no elements alive.

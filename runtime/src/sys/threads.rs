@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use super::{Status, check};
 use crate::error::Result;
+use crate::locked::Locked;
 
 unsafe extern "C" {
     safe fn tt_dismiss_threads();
@@ -33,7 +34,7 @@ pub(crate) fn for_each<Task: Send, State: Default>(
     let threads = tasks.len() as i64;
     // The tasks, the position before which all are taken, and the outcome.
     let queue = Mutex::new((Vec::from_iter(tasks.into_iter().map(Some)), 0, Ok(Ok(()))));
-    let lock = || queue.lock().unwrap_or_else(PoisonError::into_inner);
+    let lock = || queue.locked();
     let next = || {
         let (tasks, taken, _) = &mut *lock();
         tasks.iter_mut().skip(*taken).inspect(|_| *taken += 1).find_map(Option::take)

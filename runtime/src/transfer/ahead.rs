@@ -2,8 +2,8 @@
 //!
 //! A copy is used only if its source is still the same tensor with the same version.
 
+use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Mutex, PoisonError};
 use std::{fmt, thread};
 
 use tch::{Kind, Tensor};
@@ -11,6 +11,7 @@ use tch::{Kind, Tensor};
 use super::{Copying, Request, transfer_each};
 use crate::device::AnyDevice;
 use crate::error::Result;
+use crate::locked::Locked;
 use crate::sys::autograd::with_versions;
 use crate::sys::exit;
 use crate::sys::inspect::{Dims, Id, inspect};
@@ -56,7 +57,7 @@ struct Pending {
 impl Lookahead {
     /// Notes what the stage at `position` wants.
     pub fn register(&self, position: usize, device: AnyDevice, wanted: &[Wanted]) {
-        let stages = &mut self.0.lock().unwrap_or_else(PoisonError::into_inner).stages;
+        let stages = &mut self.0.locked().stages;
         stages.resize_with(stages.len().max(position + 1), Default::default);
         let weak = wanted.iter().map(|Wanted(tensor, kind)| (WeakTensor::new(tensor), *kind));
         stages[position] = (device, weak.collect());
@@ -64,7 +65,7 @@ impl Lookahead {
 
     /// The copies of `wanted`, if they were fetched ahead. Any others are dropped.
     pub fn take(&self, device: AnyDevice, wanted: &[Wanted]) -> Option<Vec<Tensor>> {
-        let pending = self.0.lock().unwrap_or_else(PoisonError::into_inner).pending.take()?;
+        let pending = self.0.locked().pending.take()?;
         // After a failure the stage makes the copies itself, and so gets the error if it lasts.
         let copies = pending.copies.recv().ok()?.ok()?;
         let keys = pending.sources.into_iter().map(|(_, key)| Some(key));
@@ -74,7 +75,7 @@ impl Lookahead {
 
     /// Starts on the stage that follows the one at `position` and wants something.
     pub fn start_after(&self, position: usize, backward: bool) -> Result<()> {
-        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.0.locked();
         let wants = |&next: &usize| state.stages.get(next).is_some_and(|stage| !stage.1.is_empty());
         let next = match backward {
             true => (0..position).rfind(wants),

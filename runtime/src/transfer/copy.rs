@@ -173,8 +173,7 @@ fn refuse_overflow(
             .then_some((item, result))
     };
     let narrowed: Vec<_> = indices.filter_map(narrowed).collect();
-    let numbers = narrowed.iter().map(|(_, result)| overflow::numbers(result));
-    for suspect in overflow::not_finite(&numbers.collect::<Result<Vec<_>>>()?)? {
+    for suspect in overflow::not_finite(&Vec::from_iter(narrowed.iter().map(|pair| pair.1)))? {
         let (item, result) = narrowed[suspect];
         overflow::expect_in_range(&hollow::readable(item.tensor)?, result).map_err(item.blame())?;
     }

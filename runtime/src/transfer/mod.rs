@@ -33,7 +33,7 @@ mod views;
 pub(crate) use ahead::{Lookahead, Wanted};
 pub(crate) use batch::read;
 pub(crate) use host::Source;
-pub(crate) use overflow::{can_overflow, not_finite, numbers, overflowing};
+pub(crate) use overflow::{can_overflow, not_finite, overflowing};
 pub(crate) use overlap::{Sets, sweep};
 pub(crate) use overwrite::{
     Overwrite, assign, assign_together, contradictions, overwrite, same_bits, without_repeats,

@@ -1,12 +1,10 @@
 //! Refuses a cast that would make a finite value infinite.
 
-use rustc_hash::FxHashMap;
 use tch::Kind;
 
 use crate::dtype;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::tensors::largest_magnitudes;
-use crate::sys::{hollow, inspect::inspect};
+use crate::sys::{hollow, inspect::inspect, lists};
 
 /// Whether `from` has finite values that are too large for `to`.
 pub(crate) fn can_overflow(from: Kind, to: Kind) -> bool {
@@ -22,24 +20,14 @@ pub(crate) fn can_overflow(from: Kind, to: Kind) -> bool {
 
 /// The positions of those `tensors` that have an element which is not finite. It waits once for
 /// each device and dtype.
-pub(crate) fn not_finite(tensors: &[tch::Tensor]) -> Result<Vec<usize>> {
-    let mut groups = FxHashMap::<_, (Vec<usize>, Vec<_>)>::default();
-    for (position, tensor) in tensors.iter().enumerate().filter(|(_, x)| x.numel() > 0) {
-        let (positions, members) = groups.entry((tensor.device(), tensor.f_kind()?)).or_default();
-        positions.push(position);
-        members.push(tensor);
-    }
-    let mut found = Vec::new();
-    for (positions, members) in groups.into_values() {
-        let largest = Vec::<f64>::try_from(largest_magnitudes(&members)?.f_to(tch::Device::Cpu)?)?;
-        found.extend(positions.into_iter().zip(largest).filter(|x| !x.1.is_finite()).map(|x| x.0));
-    }
-    found.sort_unstable();
-    Ok(found)
+pub(crate) fn not_finite(tensors: &[&tch::Tensor]) -> Result<Vec<usize>> {
+    let numbers = tensors.iter().map(|tensor| numbers(tensor)).collect::<Result<Vec<_>>>()?;
+    let largest = lists::norms(&Vec::from_iter(&numbers), f64::INFINITY)?;
+    Ok((0..largest.len()).filter(|&position| !largest[position].is_finite()).collect())
 }
 
 /// The real numbers that `tensor` holds.
-pub(crate) fn numbers(tensor: &tch::Tensor) -> Result<tch::Tensor> {
+fn numbers(tensor: &tch::Tensor) -> Result<tch::Tensor> {
     let tensor = tensor.f_detach()?;
     let dense = if tensor.is_sparse() { tensor.f_internal_values()? } else { tensor };
     Ok(if dense.is_complex() { dense.f_resolve_conj()?.f_view_as_real()? } else { dense })

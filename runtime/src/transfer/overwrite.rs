@@ -221,9 +221,7 @@ fn find_clobbered_writes(
 
 /// Whether two contiguous host tensors have the same bytes.
 pub(crate) fn same_bits(a: &tch::Tensor, b: &tch::Tensor) -> Result<bool> {
-    let bytes =
-        |tensor| inspect(tensor)?.flat()?.f_view_dtype(Kind::Uint8).map_err(crate::Error::from);
-    Ok(bytes(a)?.f_equal(&bytes(b)?)?)
+    Ok(inspect(a)?.flat_bytes()?.f_equal(&inspect(b)?.flat_bytes()?)?)
 }
 
 impl Overwrite<'_> {

@@ -98,6 +98,11 @@ impl TensorEntry {
         self.parameter && !self.transient && !self.in_cell
     }
 
+    /// Whether another rank or replica has its values.
+    pub(crate) fn is_elsewhere(&self) -> bool {
+        self.meta().is_ok_and(|meta| meta.is_elsewhere())
+    }
+
     pub(crate) fn is_raw(&self) -> bool {
         self.declared.role == Role::Raw
     }

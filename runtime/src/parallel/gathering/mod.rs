@@ -3,7 +3,7 @@
 mod script;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use self::script::{Active, Run, Step};
 use super::call::Call;
@@ -13,6 +13,7 @@ use super::units::{self, Unit};
 use super::vote;
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::locked::Locked;
 use crate::sys::autograd::{recording, with_versions};
 use crate::sys::inspect::Id;
 use crate::sys::node::Hook;
@@ -53,7 +54,7 @@ impl Gathering {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.locked()
     }
 
     pub fn scripts(&self) -> u64 {

@@ -17,6 +17,7 @@ use super::sums::{GradientBuckets, Sum};
 use super::transit::Transit;
 use crate::device::AnyDevice;
 use crate::error::Result;
+use crate::locked::Locked;
 use crate::sys::Exchange;
 use crate::sys::nccl::Communicators;
 use crate::sys::stream::{self, Stream};
@@ -88,7 +89,7 @@ impl Summation {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.locked()
     }
 
     fn channel(&self, pick: fn(&channel::Channels) -> &Option<Channel>) -> Option<&Channel> {

@@ -36,6 +36,46 @@ fn one_rank_cannot_save_copy_or_step_what_it_does_not_have() {
     });
 }
 
+/// A handle, a view or a snapshot of the first parameter of `model`.
+fn kept(model: &impl Parameters, way: usize) -> (String, Tensor) {
+    let (path, weight) = model.named_parameters().swap_remove(0);
+    let tensor = weight.as_tch();
+    let kept =
+        [tensor.shallow_clone(), tensor.narrow(0, 0, 1), tensor.detach()].into_iter().nth(way);
+    (path, Tensor::from_tch(kept.unwrap()).unwrap())
+}
+
+#[test]
+fn a_handle_from_before_sharding_over_ranks_is_refused_and_keeps_its_values() {
+    in_two_ranks(|_, _| {
+        for way in 0..3 {
+            let model = net(0);
+            let (path, handle) = kept(&model, way);
+            let refused = DataParallel::new_with(model, cpus(1), &stage_by_stage());
+            assert_says(refused, &format!("`{path}`: sharding replaces this tensor"));
+            assert!(handle.as_tch().equal(kept(&net(0), way).1.as_tch()));
+        }
+    });
+}
+
+#[test]
+fn a_handle_from_before_sharding_over_replicas_follows_or_is_refused() {
+    for device in typetorch_tests::devices_but_mps() {
+        let model = net(0);
+        let (_, handle) = kept(&model, 0);
+        let sharded = DataParallel::new_with(model, [device; 2], &stage_by_stage());
+        if !device.is_cpu() {
+            assert_says(sharded, "sharding replaces this tensor");
+            continue;
+        }
+        let mut parallel = sharded.unwrap();
+        let mut optimizer = AdamW::new(parallel.model(), 0.05).unwrap();
+        parallel.step(&mut optimizer, &rows(0, 4), loss).unwrap();
+        assert!(handle.as_tch().equal(kept(parallel.model(), 0).1.as_tch()));
+        assert!(!handle.as_tch().equal(kept(&net(0), 0).1.as_tch()));
+    }
+}
+
 #[test]
 fn a_stages_weight_cannot_be_read_outside_it_and_the_ranks_go_on() {
     in_two_ranks(|_, _| {

@@ -12,6 +12,7 @@ macro_rules! assert_layout {
     };
 }
 
+pub(crate) mod attention;
 pub(crate) mod autograd;
 pub(crate) mod backend;
 pub(crate) mod block;

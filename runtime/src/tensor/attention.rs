@@ -3,7 +3,6 @@
 use std::marker::PhantomData;
 
 use smallvec::SmallVec;
-use tch::Kind;
 
 use super::call::{OrPanic, apply, conform, dtype_error, shape_error};
 use super::{Handle, Tensor};
@@ -13,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::shape::broadcast::Broadcast;
 use crate::shape::matmul::{Inner, Matmul, Transpose};
 use crate::shape::{Dim, Shape};
-use crate::sys::{autograd::is_recording, many_rows::is_emulated, number, sizes::sizes};
+use crate::sys::{attention::AttentionCall, number, sizes::sizes};
 
 /// The options of [`Tensor::attend`]. A key is seen only if all of them allow it, and a query that sees
 /// none gives zeros.
@@ -120,38 +119,22 @@ impl<'a, T: DType, D: Device> Attention<'a, T, D> {
         let group = if self.grouped { group_size([q, k, v])? } else { 1 };
         let mask = self.joint_mask(q, keys)?;
         let causal = self.causal && queries == keys && queries > 1 && mask.is_none();
-        let kernel = |q: &tch::Tensor, k: &tch::Tensor, v: &tch::Tensor, grouped| {
-            let (mask, dropout, scale) = (mask.as_ref(), self.dropout, self.scale);
-            let attend = |[q, k, v]: [&tch::Tensor; 3], mask: Option<&tch::Tensor>| {
-                tch::Tensor::f_scaled_dot_product_attention(
-                    q, k, v, mask, dropout, causal, scale, grouped,
-                )
-            };
-            // Without arithmetic in 16 bits, the backward pass takes six times as long in them.
-            let (kind, all) = (q.f_kind()?, [q, k, v]);
-            let trains = || is_recording() && all.iter().any(|x| x.requires_grad());
-            let is_alike = || all.iter().all(|x| x.kind() == kind);
-            if !(is_emulated(kind) && q.device() == tch::Device::Cpu && trains() && is_alike()) {
-                return attend(all, mask);
-            }
-            let widen = |x: &tch::Tensor| {
-                x.f_to_kind(if x.kind() == kind { Kind::Float } else { x.kind() })
-            };
-            let mask = mask.map(widen).transpose()?;
-            attend([&widen(q)?, &widen(k)?, &widen(v)?], mask.as_ref())?.f_to_kind(kind)
+        let call = AttentionCall {
+            operands: [&q.tch, &k.tch, &v.tch],
+            mask: mask.as_ref(),
+            dropout: self.dropout,
+            causal,
+            scale: self.scale,
+            group,
         };
-        Ok(if group > 1 && queries == 1 && self.mask.or(self.bias).is_none() {
-            // One position's heads become a group's rows, so that each key is read once.
-            let (batch, heads, width) = (q.length(0)?, q.length(1)?, q.length(3)?);
-            let rows = q.tch.f_reshape([batch, heads / group, group, width])?;
-            kernel(&rows, &k.tch, &v.tch, false)?.f_reshape([batch, heads, 1, v.length(3)?])?
-        } else if group > 1 && mask.is_some() && !q.device.is_cpu() {
-            // On a card, the fused kernel that takes a mask takes no groups.
-            let [k, v] = [k, v].map(|x| x.tch.f_repeat_interleave_self_int(group, 1, None));
-            kernel(&q.tch, &k?, &v?, false)?
-        } else {
-            kernel(&q.tch, &k.tch, &v.tch, group > 1)?
-        })
+        if group == 1 || queries != 1 || self.mask.or(self.bias).is_some() {
+            return call.run();
+        }
+        // One position's heads become a group's rows, so that each key is read once.
+        let (batch, heads, width) = (q.length(0)?, q.length(1)?, q.length(3)?);
+        let rows = q.tch.f_reshape([batch, heads / group, group, width])?;
+        let mixed = AttentionCall { operands: [&rows, &k.tch, &v.tch], group: 1, ..call }.run()?;
+        Ok(mixed.f_reshape([batch, heads, 1, v.length(3)?])?)
     }
 
     /// All that hides or shifts a score, as one tensor. `None` if the kernel needs none.

@@ -2,6 +2,7 @@
 //!
 //! All of it runs on simulated cards, and what needs no counter or second stream on real ones too.
 
+mod attention;
 mod contexts;
 mod failures;
 mod full;

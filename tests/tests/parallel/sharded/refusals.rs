@@ -64,7 +64,7 @@ fn a_handle_from_before_sharding_over_replicas_follows_or_is_refused() {
         let model = net(0);
         let (_, handle) = kept(&model, 0);
         let sharded = DataParallel::new_with(model, [device; 2], &stage_by_stage());
-        if !device.is_cpu() {
+        if device != AnyDevice::Cpu(0) {
             assert_says(sharded, "sharding replaces this tensor");
             continue;
         }

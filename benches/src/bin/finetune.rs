@@ -5,7 +5,7 @@ use std::process::Command;
 use std::{env, path::Path};
 
 use anyhow::Result;
-use typetorch::nn::Linear;
+use typetorch::nn::{BatchNorm2d, Linear};
 use typetorch::prelude::*;
 use typetorch_benches::peer::{Peer, peak_mib, python};
 use typetorch_benches::smollm2::{load, tokens};
@@ -91,6 +91,30 @@ fn compare_frozen_sizes(device: AnyDevice) -> Result<()> {
     Ok(())
 }
 
+/// What merging buffers adds to a step, with as many batch norms as ResNet-50 has.
+fn compare_buffers(device: AnyDevice) -> Result<()> {
+    let new = || Vec::from_iter((0..53).map(|_| BatchNorm2d::<256>::new(device)));
+    let (mut model, mut parallel) = (new(), DataParallel::new(new(), [device])?);
+    let x = Tensor::<S4<8, 256, 4, 4>, f32, _>::randn(device);
+    let mut on_a_replica = || {
+        timed(|| {
+            parallel.backward(&x, |_, norms, x| {
+                Ok(Loss::sum(norms.iter().fold(x, |x, norm| norm.forward(&x)).sum()))
+            })
+        })
+    };
+    let mut plain = || {
+        timed(|| {
+            model.clear_gradients();
+            let loss = model.iter().fold(x.detach(), |x, norm| norm.forward(&x)).sum();
+            loss.try_backward().map(|()| loss.item())
+        })
+    };
+    let [ours, plain] = race(20, [&mut on_a_replica, &mut plain])?;
+    report("one replica of 53 batch norms", ours, ("with no replica", plain), None);
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(env::args().skip(1));
     if let [_, dtype, folder] = &arguments[..] {
@@ -119,5 +143,6 @@ fn main() -> Result<()> {
             compare_peaks(dtype)?;
         }
     }
-    compare_frozen_sizes(device)
+    compare_frozen_sizes(device)?;
+    compare_buffers(device)
 }

@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::group::Reduction;
 use crate::sys::inspect::inspect;
 use crate::sys::number;
-use crate::transfer::{Copying, assign, host_values, same_bits};
+use crate::transfer::{Copying, Overwrite, Source, host_values, overwrite, same_bits};
 use crate::tree::{Merge, Moves, Tree, each_tensor};
 
 /// The values that `replica` has for the merged leaves. A forward pass may have put other tensors in
@@ -78,38 +78,49 @@ impl Writes {
     /// The new values of the leaves that changed on any rank. `rows` are the whole batch's, and
     /// `leads` says that no lower rank has any.
     pub fn merge(&self, layout: &Layout, world: &World, rows: f64, leads: bool) -> Result<Merged> {
-        let mut leaves = Vec::new();
+        let mut groups = Vec::<Group>::new();
         for (index, (position, entry)) in layout.those(ModelLeaf::is_merged).enumerate() {
-            if self.changed[index] {
-                let rule = entry
-                    .merge
-                    .or(dtype::has_gradients(entry.tensor.f_kind()?).then_some(Merge::Mean));
-                leaves.push((position, index, rule, self.aggregate(index, rule, rows, leads)?));
+            let kind = entry.tensor.f_kind()?;
+            let rule = entry.merge.or(dtype::has_gradients(kind).then_some(Merge::Mean));
+            let member = Member { index, position, len: entry.tensor.numel() as i64 };
+            match groups.iter_mut().find(|group| (group.kind, group.rule) == (kind, rule)) {
+                _ if !self.changed[index] => {}
+                Some(group) => group.members.push(member),
+                None => groups.push(Group { kind, rule, members: vec![member] }),
             }
         }
-        let parts = leaves.iter().flat_map(|(.., Aggregate { least, greatest, total })| {
+        let start = |group: Group| {
+            let before = group.join(&self.before)?;
+            Ok((self.aggregate(&group, &before, rows, leads)?, group, before))
+        };
+        let groups = groups.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+        let parts = groups.iter().flat_map(|(Aggregate { least, greatest, total }, ..)| {
             [(least, Reduction::Min), (greatest, Reduction::Max), (total, Reduction::Sum)]
         });
         world.reduce_small(&parts.collect::<Vec<_>>())?;
-        let conclude = |(position, index, rule, aggregate): (usize, usize, _, Aggregate)| {
-            let before = &self.before[index];
-            let after = aggregate
-                .conclude(rule, before)
-                .map_err(|error| error.at(&layout.entries[position].path))?;
-            Ok((position, before.f_to_dtype(before.f_kind()?, false, true)?, after))
+        let conclude = |(aggregate, group, before): (Aggregate, Group, Tensor)| {
+            let conclude = |start, len| {
+                aggregate.part(start, len)?.conclude(group.rule, &before.f_narrow(0, start, len)?)
+            };
+            let after = conclude(0, before.numel() as i64).map_err(|error| {
+                let culprit =
+                    group.places().find(|&(start, one)| conclude(start, one.len).is_err());
+                error.at(culprit.map_or("", |(_, one)| &layout.entries[one.position].path))
+            })?;
+            Ok((group, [before, after]))
         };
-        leaves.into_iter().map(conclude).collect::<Result<_>>().map(Merged)
+        groups.into_iter().map(conclude).collect::<Result<_>>().map(Merged)
     }
 
-    /// This rank's part of the summary of one leaf.
+    /// This rank's part of the summary of a `group`, whose values were `before`.
     fn aggregate(
         &self,
-        index: usize,
-        rule: Option<Merge>,
+        group: &Group,
+        before: &Tensor,
         all_rows: f64,
         leads: bool,
     ) -> Result<Aggregate> {
-        let before = wide(&self.before[index])?;
+        let (before, rule) = (wide(before)?, group.rule);
         let filled = |float: f64, integer: i64| {
             number::full_like(
                 &before,
@@ -123,7 +134,7 @@ impl Writes {
             total = total.f_to_kind(Kind::Double)?;
         }
         for (number, (values, rows)) in self.replicas.iter().enumerate() {
-            let value = wide(&values[index])?;
+            let value = wide(&group.join(values)?)?;
             (least, greatest) = (least.f_minimum(&value)?, greatest.f_maximum(&value)?);
             let share = match rule {
                 Some(Merge::Mean) => {
@@ -144,13 +155,40 @@ impl Writes {
     }
 }
 
+/// Leaves of one dtype and rule, which are merged as one vector.
+struct Group {
+    kind: Kind,
+    rule: Option<Merge>,
+    members: Vec<Member>,
+}
+
+struct Member {
+    /// Its places among the merged leaves, and among all.
+    index: usize,
+    position: usize,
+    len: i64,
+}
+
+impl Group {
+    /// The members' elements end to end, from the `values` of all merged leaves.
+    fn join(&self, values: &[Tensor]) -> Result<Tensor> {
+        let parts = self.members.iter().map(|member| inspect(&values[member.index])?.flat());
+        Ok(Tensor::f_cat(&parts.collect::<Result<Vec<_>>>()?, 0)?)
+    }
+
+    /// Each member, with its start in such a vector.
+    fn places(&self) -> impl Iterator<Item = (i64, &Member)> {
+        self.members.iter().scan(0, |end, one| Some((std::mem::replace(end, *end + one.len), one)))
+    }
+}
+
 /// As `f64` or `i64`, which hold every value exactly. A complex number is a pair.
 fn wide(tensor: &Tensor) -> Result<Tensor> {
     let real = if tensor.is_complex() { tensor.f_view_as_real()? } else { tensor.shallow_clone() };
     Ok(real.f_to_kind(if real.is_floating_point() { Kind::Double } else { Kind::Int64 })?)
 }
 
-/// The replicas' values of each element of a leaf.
+/// The replicas' values of each element of a group.
 struct Aggregate {
     least: Tensor,
     greatest: Tensor,
@@ -159,6 +197,15 @@ struct Aggregate {
 }
 
 impl Aggregate {
+    fn part(&self, start: i64, len: i64) -> Result<Self> {
+        let part = |all: &Tensor| all.f_narrow(0, start, len);
+        Ok(Self {
+            least: part(&self.least)?,
+            greatest: part(&self.greatest)?,
+            total: part(&self.total)?,
+        })
+    }
+
     fn conclude(self, rule: Option<Merge>, before: &Tensor) -> Result<Tensor> {
         let Self { least, greatest, total } = self;
         let after = match rule {
@@ -202,17 +249,28 @@ impl Aggregate {
     }
 }
 
-/// The position of each leaf that changes, with its old and its new values.
-pub(super) struct Merged(Vec<(usize, Tensor, Tensor)>);
+/// The leaves that change, with their old and their new values.
+pub(super) struct Merged(Vec<(Group, [Tensor; 2])>);
 
 impl Merged {
     pub fn apply(&self, layout: &Layout) -> Result<()> {
-        self.0.iter().try_for_each(|(leaf, _, after)| assign(&layout.entries[*leaf].tensor, after))
+        self.write(layout, 1)
     }
 
     pub fn undo(&self, layout: &Layout) -> Result<()> {
-        self.0
-            .iter()
-            .try_for_each(|(leaf, before, _)| assign(&layout.entries[*leaf].tensor, before))
+        self.write(layout, 0)
+    }
+
+    fn write(&self, layout: &Layout, which: usize) -> Result<()> {
+        let mut writes = Vec::new();
+        for (group, values) in &self.0 {
+            let (bytes, kind) = (inspect(&values[which])?.bytes()?, group.kind);
+            writes.extend(group.places().map(|(start, member)| Overwrite {
+                tensor: &layout.entries[member.position].tensor,
+                source: Source::Memory(bytes.split_at(start as usize * kind.elt_size_in_bytes()).1),
+                kind,
+            }));
+        }
+        overwrite(&writes)
     }
 }

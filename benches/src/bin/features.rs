@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use typetorch::nn::{BatchNorm2d, Conv2d, Conv2dConfig, Linear};
+use typetorch::optim::LossScaler;
 use typetorch::prelude::*;
 use typetorch::tch::nn::{self, Module, ModuleT, OptimizerConfig, VarStore};
 use typetorch::tch::{Device as Raw, Kind};
@@ -128,11 +129,47 @@ fn trees(name: &str, shapes: &[Vec<i64>]) -> Result<()> {
     alone("a part's parameter_count", || model.part("1*").unwrap().parameter_count())
 }
 
+/// A chain of `depth` structs, each inside the last.
+fn deep(depth: usize) -> Result<()> {
+    #[derive(Parameters)]
+    struct Level {
+        weight: Parameter<S1<4>, f32, Cpu>,
+        next: Vec<Level>,
+    }
+    println!("A chain of {depth} levels");
+    let level = |next| vec![Level { weight: Parameter::normal(1.0, Cpu), next }];
+    let mut chain = (0..depth).fold(Vec::new(), |next, _| level(next));
+    alone("named_parameters", || chain.named_parameters())?;
+    alone("summary", || chain.summary().to_string())?;
+    alone("freeze", || chain.freeze("**.weight").unwrap())
+}
+
+/// The calls around a training step and a plan, on stages of these shapes.
+fn stages(name: &str, shapes: &[Vec<i64>]) -> Result<()> {
+    println!("{name}, as stages");
+    let new = || Vec::from_iter(shapes.chunks(10).map(|some| Stage::new(shapes::model(some))));
+    alone("outline", || outline(new))?;
+    let mut model = new().erase_device();
+    let budgets = Budgets::free().on(Cpu, 1 << 40);
+    alone("Plan::for_inference", || Plan::for_inference(&model, &budgets).unwrap())?;
+    alone("tensor_table", || model.tensor_table().unwrap())?;
+    alone("recompute_stages", || model.recompute_stages(false).unwrap())?;
+    alone("visit_modules", || model.visit_modules(|_, _: &mut Linear<1, 1, Cpu>| Ok(())).unwrap())?;
+    let other = model.to_device(AnyDevice::Cpu(0))?;
+    alone("zip_tensors", || model.zip_tensors(&other, |_, own, other| *own += other).unwrap())?;
+    model.flatten_parameters().iter().for_each(|weight| weight.sum().backward());
+    let mut scaler = LossScaler::new();
+    alone("LossScaler::update", || scaler.update(&mut model).unwrap())
+}
+
 fn main() -> Result<()> {
     batches(32)?;
     batches(32_768)?;
     models("2,000 small tensors", &shapes::small())?;
     models("GPT-2", &shapes::large())?;
     trees("2,000 small tensors", &shapes::small())?;
-    trees("GPT-2", &shapes::large())
+    trees("GPT-2", &shapes::large())?;
+    stages("2,000 small tensors", &shapes::small())?;
+    stages("GPT-2", &shapes::large())?;
+    [128, 512].into_iter().try_for_each(deep)
 }

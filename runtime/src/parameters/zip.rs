@@ -126,6 +126,7 @@ fn lerp_together<'r>(
         if infinite.contains(&position) { &mut others } else { &mut plain }.push(pair);
     }
     let (own, ends): (Vec<_>, Vec<_>) = plain.iter().map(|(a, b)| (&*a.tensor, &*b.tensor)).unzip();
+    own.iter().chain(&ends).for_each(|tensor| crate::deferred::before_use(tensor));
     lists::lerp(&own, &ends, weight).map(|()| others)
 }
 

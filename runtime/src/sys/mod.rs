@@ -27,6 +27,7 @@ pub(crate) mod group;
 pub(crate) mod hollow;
 pub(crate) mod inspect;
 pub(crate) mod lists;
+mod loops;
 pub(crate) mod many_rows;
 pub(crate) mod medium;
 pub(crate) mod nccl;

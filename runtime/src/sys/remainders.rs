@@ -4,6 +4,7 @@ use half::f16;
 use tch::Kind;
 
 use super::bytes::Bytes;
+use super::loops::{in_vectors, start};
 use crate::error::Result;
 
 /// Turns each of `remainders` into the `f32` value of its weight, and writes `gradients` to `wide` as `f32`.
@@ -50,13 +51,6 @@ pub(crate) fn to_bf16(weights: Bytes<'_>, values: Bytes<'_>) -> Result<bool> {
     Ok(in_vectors(count, round))
 }
 
-/// A pointer that is good for `count` elements.
-fn start<T>(bytes: Bytes<'_>, count: usize) -> Result<*mut T> {
-    let start = bytes.slice(0..count * size_of::<T>()).pointer()?.cast::<T>();
-    assert!(start.is_aligned());
-    Ok(start)
-}
-
 /// Runs a body for each index, with the conversions of a dtype.
 macro_rules! each {
     ($kind:ident, $count:ident, |$i:ident, $to:ident, $from:ident| $body:expr) => {
@@ -74,30 +68,6 @@ macro_rules! each {
     }};
 }
 use each;
-
-/// Runs `work` for each index, and says whether it was true for any.
-#[inline(always)]
-fn in_vectors(count: usize, work: impl Fn(usize) -> bool) -> bool {
-    #[inline(always)]
-    fn any(count: usize, work: impl Fn(usize) -> bool) -> bool {
-        let mut found = 0;
-        for index in 0..count {
-            // A mask as wide as an element keeps the loop in vector registers.
-            found |= if work(index) { u16::MAX } else { 0 };
-        }
-        found != 0
-    }
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        fn twice_as_wide(count: usize, work: impl Fn(usize) -> bool) -> bool {
-            any(count, work)
-        }
-        // SAFETY: the processor has the feature.
-        return unsafe { twice_as_wide(count, work) };
-    }
-    any(count, work)
-}
 
 // `half` converts with branches, which would keep the loops out of vector registers.
 

@@ -1,6 +1,6 @@
 //! Where a walk is. A path lives on the stack and costs nothing until it is printed.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -186,7 +186,7 @@ impl<'a> Path<'a> {
         match self.segment {
             Segment::Unnamed => {}
             Segment::Name(name) => text.extend([dot, name]),
-            Segment::Index(index) => write!(text, "{dot}{index}").expect("a string takes any text"),
+            Segment::Index(index) => text.extend([dot, itoa::Buffer::new().format(index)]),
         }
         text
     }

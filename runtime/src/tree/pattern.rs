@@ -85,6 +85,9 @@ fn wildcard<T: PartialEq + Copy>(
     loop {
         let expected = pattern.next();
         if expected == Some(star) {
+            if pattern.clone().next().is_none() {
+                return true;
+            }
             latest = Some((pattern.clone(), items.clone()));
             continue;
         }

@@ -3,6 +3,7 @@
 mod freezing;
 mod gradients;
 mod listing;
+mod lists;
 mod model;
 mod replacing;
 mod summary;

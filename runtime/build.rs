@@ -52,6 +52,8 @@ fn compile_bridge(lib: &Path) -> Result<(), Box<dyn Error>> {
         .std("c++20")
         .opt_level(2)
         .debug(false)
+        // As libtorch itself is built. Its headers' assertions keep their accessors from being inlined.
+        .define("NDEBUG", None)
         .warnings(false)
         .include(&include)
         .include(include.join("torch/csrc/api/include"))

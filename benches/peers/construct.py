@@ -16,7 +16,9 @@ with safe_open(path, "pt") as file:
 print("ready", flush=True)
 input()
 start = time.perf_counter()
-with torch.device("meta" if way == "mapped" else "cpu"):
+if way == "mapped":
+    model = torch.nn.ParameterList(torch.empty(shape, device="meta") for shape in shapes)
+else:
     model = torch.nn.ParameterList(torch.empty(shape).uniform_() for shape in shapes)
 model.load_state_dict(load_file(path), assign=way == "mapped")
 with torch.no_grad():

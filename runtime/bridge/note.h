@@ -23,7 +23,8 @@ struct Note final : torch::autograd::PostAccumulateGradHook {
 
   // Null if there is none. The caller holds `meta`'s mutex.
   static const void *value_in(const torch::autograd::AutogradMeta &meta) {
-    auto *note = dynamic_cast<const Note *>(meta.post_acc_grad_hooks_.get());
-    return note ? note->value : nullptr;
+    // Every inspection comes here, and a `dynamic_cast` would take as long as the rest of it.
+    const auto *hook = meta.post_acc_grad_hooks_.get();
+    return hook && typeid(*hook) == typeid(Note) ? static_cast<const Note *>(hook)->value : nullptr;
   }
 };

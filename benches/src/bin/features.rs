@@ -154,7 +154,9 @@ fn stages(name: &str, shapes: &[Vec<i64>]) -> Result<()> {
     alone("Plan::for_inference", || Plan::for_inference(&model, &budgets).unwrap())?;
     alone("tensor_table", || model.tensor_table().unwrap())?;
     alone("recompute_stages", || model.recompute_stages(false).unwrap())?;
-    alone("visit_modules", || model.visit_modules(|_, _: &mut Linear<1, 1, Cpu>| Ok(())).unwrap())?;
+    let mut layers = Vec::from_iter(shapes.iter().map(|_| Linear::<1, 1, Cpu>::new(Cpu)));
+    let visit = |_: &str, _: &mut Linear<1, 1, Cpu>| Ok(());
+    alone("visit_modules", || layers.visit_modules(visit).unwrap())?;
     let other = model.to_device(AnyDevice::Cpu(0))?;
     alone("zip_tensors", || model.zip_tensors(&other, |_, own, other| *own += other).unwrap())?;
     model.flatten_parameters().iter().for_each(|weight| weight.sum().backward());

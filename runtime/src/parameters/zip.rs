@@ -81,7 +81,7 @@ pub(super) fn lerp(own: &[TensorEntry], other: &[TensorEntry], weight: f64) -> R
         ));
     }
     for row in own.iter().filter(|row| row.is_saved() && weight != 0.0) {
-        let precision: f64 = match row.meta()?.kind()? {
+        let precision: f64 = match row.tensor.f_kind()? {
             Kind::Half => f16::EPSILON.into(),
             Kind::BFloat16 => bf16::EPSILON.into(),
             _ => continue,
@@ -149,23 +149,29 @@ fn pair<'r>(own: &'r [TensorEntry], other: &'r [TensorEntry]) -> Result<Vec<Pair
             rows.iter().find(|row| row.is_saved() && by_path.insert(&*row.path, *row).is_some());
         repeated.map_or(Ok(by_path), |row| Err(repeated_path(&row.path)))
     };
-    let (ours, theirs, mut pairs) = (by_path(own)?, by_path(other)?, Vec::new());
+    let is_alike =
+        |(a, b): (&TensorEntry, &TensorEntry)| (&a.path, a.is_saved()) == (&b.path, b.is_saved());
+    // Two values of one type need no search.
+    let are_aligned = own.len() == other.len() && own.iter().zip(other).all(is_alike);
+    let (ours, theirs) = (by_path(own)?, by_path(if are_aligned { &[] } else { other })?);
+    let mut pairs = Vec::with_capacity(own.len());
     let mut firsts = vec![None; own.len()];
     let lacks = |row: &TensorEntry, who: &str| {
         Error::new(ErrorKind::Shape, format!("{who} has no such tensor")).at(&row.path)
     };
     for position in 0..own.len().max(other.len()) {
         if let Some(row) = own.get(position).filter(|row| row.is_saved()) {
-            let &counterpart =
-                theirs.get(&*row.path).ok_or_else(|| lacks(row, "the other value"))?;
+            let counterpart = match are_aligned {
+                true => &other[position],
+                false => *theirs.get(&*row.path).ok_or_else(|| lacks(row, "the other value"))?,
+            };
             let first = *firsts[row.tie.unwrap_or(position)].get_or_insert(counterpart);
             compare(row, counterpart, (!row.first_saved).then_some(first))
                 .map_err(|error| error.at(&row.path))?;
             pairs.extend(row.first_saved.then_some((row, counterpart)));
         }
-        if let Some(row) =
-            other.get(position).filter(|row| row.is_saved() && !ours.contains_key(&*row.path))
-        {
+        let is_extra = |row: &&TensorEntry| row.is_saved() && !ours.contains_key(&*row.path);
+        if let Some(row) = other.get(position).filter(|row| !are_aligned && is_extra(row)) {
             return Err(lacks(row, "the value to update"));
         }
     }

@@ -166,14 +166,13 @@ pub(crate) fn inspect(tensor: &tch::Tensor) -> Result<TensorMeta<'_>> {
         };
         (fields, [dims(fields.sizes), dims(fields.strides)])
     };
-    let mut meta = TensorMeta { fields, dims: [0; 2 * INLINE], long: None };
-    if sizes.len() > INLINE {
-        meta.long = Some(intern([sizes.into(), strides.into()]));
-    } else {
-        meta.dims[..sizes.len()].copy_from_slice(sizes);
-        meta.dims[INLINE..][..strides.len()].copy_from_slice(strides);
-    }
-    Ok(meta)
+    let long = (sizes.len() > INLINE).then(|| intern([sizes.into(), strides.into()]));
+    // A loop of a fixed length, since a copy of any other is a call.
+    let dims = std::array::from_fn(|index| match index.checked_sub(INLINE) {
+        None => sizes.get(index).copied().unwrap_or(0),
+        Some(index) => strides.get(index).copied().unwrap_or(0),
+    });
+    Ok(TensorMeta { fields, dims, long })
 }
 
 /// Makes inspecting `tensors` next several times faster if they are not in the cache.

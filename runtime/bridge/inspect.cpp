@@ -93,6 +93,15 @@ extern "C" char *tt_inspect(const at::Tensor *tensor, RawMeta *out) {
   });
 }
 
+// Gives the rank, and the lengths of up to six axes.
+extern "C" char *tt_sizes(const at::Tensor *tensor, int64_t out[6], size_t *rank) {
+  return guarded([&] {
+    c10::IntArrayRef sizes = tensor->sizes();
+    *rank = sizes.size();
+    for (size_t axis = 0; axis < 6 && axis < sizes.size(); ++axis) out[axis] = sizes[axis];
+  });
+}
+
 // Starts to fetch what `tt_inspect` will read. It follows each pointer for all the tensors in turn, so
 // that their cache misses overlap.
 extern "C" void tt_prefetch(const at::Tensor *const *tensors, size_t count) noexcept {

@@ -13,6 +13,7 @@ use super::watch::Verdict;
 use super::{World, agreement, vote};
 use crate::device::AnyDevice;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::stream::{self, Stream};
 
 pub(super) struct Call {
     meeting: Meeting,
@@ -144,6 +145,19 @@ impl Call {
         watch.rest();
         watch.pass(watch.passed() + 1);
         Ok(())
+    }
+}
+
+/// Runs `exchanges` on another thread's `streams`, and with several ranks under the `call`'s guard.
+pub(super) fn on_streams<T>(
+    call: Option<&Call>,
+    (device, streams): (AnyDevice, &[Stream]),
+    exchanges: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let exchanges = || stream::adopting(device, streams, exchanges)?;
+    match call {
+        Some(call) => call.guard(exchanges),
+        None => exchanges(),
     }
 }
 

@@ -10,6 +10,7 @@ pub struct AxisSpec {
 }
 
 /// Whether a tensor with these `sizes` has a shape with these `axes`.
+#[inline]
 pub(crate) fn admits(axes: Option<&[AxisSpec]>, sizes: &[i64]) -> bool {
     axes.is_none_or(|axes| {
         axes.len() == sizes.len()

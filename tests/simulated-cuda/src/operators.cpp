@@ -35,7 +35,7 @@ void record_stream(Tensor &tensor, c10::Stream stream) {
 
 // A boxed fallback would lose to composite kernels, so each operator is registered by name.
 void register_kernels(torch::Library &library, c10::DispatchKey host) {
-  const Names written_by_hand{"empty", "empty_strided", "_efficientzerotensor"};
+  const Names written_by_hand{"empty", "empty_strided", "_efficientzerotensor", "_fused_sdp_choice"};
   const Names views{"as_strided",      "view",      "_reshape_alias", "unfold",        "view_as_real",
                     "view_as_complex", "is_set_to", "set_",           "native_dropout"};
   // These are composite, but would choose kernels that only CUDA has.

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use self::script::{Active, Run, Step};
-use super::call::Call;
+use super::call::{Call, on_streams};
 use super::division::OUTSIDE;
 use super::summation::Summation;
 use super::units::{self, Unit};
@@ -18,7 +18,7 @@ use crate::sys::autograd::{recording, with_versions};
 use crate::sys::inspect::Id;
 use crate::sys::node::Hook;
 use crate::sys::read_only::{ReadOnly, Storages};
-use crate::sys::stream::{self, Stream};
+use crate::sys::stream::Stream;
 use crate::tree::Gather;
 
 const READ_ONLY: &str = "it is a gathered copy of a sharded weight, so a write would be lost";
@@ -88,11 +88,7 @@ impl Gathering {
         let (call, streams) = (run.call.clone(), run.streams.clone());
         let active = &mut Active { units, run, device: self.device };
         let work = || with_versions(|| recording(false, || work(active)));
-        let work = || stream::adopting(self.device, &streams, work)?;
-        match call {
-            Some(call) => call.guard(work),
-            None => work(),
-        }
+        on_streams(call.as_deref(), (self.device, &streams), work)
     }
 
     /// Gathers the weights that are used outside the stages, for the rest of the call.

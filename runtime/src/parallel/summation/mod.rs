@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tch::{Kind, Tensor};
 
-use super::call::Call;
+use super::call::{Call, on_streams};
 use super::channel::{self, Channel};
 use super::sums::{GradientBuckets, Sum};
 use super::transit::Transit;
@@ -20,7 +20,7 @@ use crate::error::Result;
 use crate::locked::Locked;
 use crate::sys::Exchange;
 use crate::sys::nccl::Communicators;
-use crate::sys::stream::{self, Stream};
+use crate::sys::stream::Stream;
 
 /// How long a replica that is ahead waits for the others. They may be held up by its very wait, if they
 /// share one of autograd's threads with it.
@@ -99,11 +99,8 @@ impl Summation {
     /// Runs `work` on the caller's streams. With several ranks, its failure ends the call on all.
     fn exchange<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         let mut state = self.state();
-        let work = || stream::adopting(AnyDevice::Cpu(0), &self.streams, || work(&mut state))?;
-        match &self.setting.call {
-            Some(call) => call.guard(work),
-            None => work(),
-        }
+        let place = (AnyDevice::Cpu(0), &self.streams[..]);
+        on_streams(self.setting.call.as_deref(), place, || work(&mut state))
     }
 
     /// Takes a `replica`'s part of a bucket, which is `None` if its loss did not reach that. There are as

@@ -18,12 +18,16 @@ pub(crate) fn can_overflow(from: Kind, to: Kind) -> bool {
     matches!((range(from), range(to)), (Some(from), Some(to)) if to < from)
 }
 
-/// The positions of those `tensors` that have an element which is not finite. It waits once for
-/// each device and dtype.
+/// The positions of those `tensors` that have an element which is not finite. If there are none, it
+/// waits once for each device and dtype.
 pub(crate) fn not_finite(tensors: &[&tch::Tensor]) -> Result<Vec<usize>> {
     let numbers = tensors.iter().map(|tensor| numbers(tensor)).collect::<Result<Vec<_>>>()?;
-    let largest = lists::norms(&Vec::from_iter(&numbers), f64::INFINITY)?;
-    Ok((0..largest.len()).filter(|&position| !largest[position].is_finite()).collect())
+    let broken = |positions: Vec<usize>, order| {
+        let norms = lists::norms(&Vec::from_iter(positions.iter().map(|&at| &numbers[at])), order)?;
+        Ok(positions.into_iter().zip(norms).filter(|x| !x.1.is_finite()).map(|x| x.0).collect())
+    };
+    // On the host a sum of squares is many times quicker than the largest magnitude, but it can overflow.
+    broken(broken((0..numbers.len()).collect(), 2.0)?, f64::INFINITY)
 }
 
 /// The real numbers that `tensor` holds.

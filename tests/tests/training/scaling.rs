@@ -101,3 +101,13 @@ fn what_scaling_cannot_save_is_an_error() -> Result<()> {
     assert_eq!((error.kind(), error.path()), (ErrorKind::NonFinite, Some("weight")));
     Ok(())
 }
+
+#[test]
+fn a_gradient_whose_square_overflows_is_still_finite() -> typetorch::Result<()> {
+    for device in typetorch_tests::devices() {
+        let mut weight = Parameter::new(Tensor::<S1<100>, f32, _>::ones(device));
+        (weight.sum() * 1e30).backward();
+        assert!(LossScaler::new().update(&mut weight)?);
+    }
+    Ok(())
+}

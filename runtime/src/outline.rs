@@ -3,6 +3,7 @@
 //! Its tensors are [hollow](crate::sys::hollow), and the origin of each is the call that would have made it.
 
 use std::cell::Cell;
+use std::mem::DropGuard;
 use std::sync::Arc;
 
 use tch::Tensor;
@@ -30,13 +31,7 @@ thread_local! {
 }
 
 fn in_state<R>(state: State, body: impl FnOnce() -> R) -> R {
-    struct Restore(State);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            STATE.set(self.0);
-        }
-    }
-    let _before = Restore(STATE.replace(state));
+    let _before = DropGuard::new(STATE.replace(state), |before| STATE.set(before));
     body()
 }
 

@@ -33,7 +33,7 @@ pub fn fresh(program: impl AsRef<Path>) -> Command {
 pub fn succeed(command: &mut Command) -> String {
     let Output { status, stdout, stderr } = command.output().expect("the program starts");
     assert!(status.success(), "{command:?} failed:\n{}", String::from_utf8_lossy(&stderr));
-    String::from_utf8_lossy(&stdout).into_owned()
+    String::from_utf8_lossy_owned(stdout)
 }
 
 /// The standard error of a command that must fail.
@@ -41,7 +41,7 @@ pub fn succeed(command: &mut Command) -> String {
 pub fn fail(command: &mut Command) -> String {
     let output = command.output().expect("the program starts");
     assert!(!output.status.success(), "{command:?} succeeded");
-    String::from_utf8_lossy(&output.stderr).into_owned()
+    String::from_utf8_lossy_owned(output.stderr)
 }
 
 /// A binary crate called `app`, outside the checkout.

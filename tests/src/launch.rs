@@ -42,7 +42,7 @@ impl Running {
     #[track_caller]
     pub fn messages(mut self) -> String {
         let passed = self.child.wait().unwrap().success();
-        let messages = String::from_utf8_lossy(&fs::read(&self.messages).unwrap()).into_owned();
+        let messages = String::from_utf8_lossy_owned(fs::read(&self.messages).unwrap());
         assert!(passed, "{messages}");
         messages
     }

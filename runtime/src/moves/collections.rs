@@ -46,7 +46,7 @@ containers! {
     [K: MapKey + Eq + Hash, H: BuildHasher + Clone] indexmap::IndexMap<K, T, H> => indexmap::IndexMap<K, U, H>, named(false),
         |map, items| filled(indexmap::IndexMap::with_hasher(map.hasher().clone()), map.keys().cloned().zip(items));
     #[cfg(feature = "smallvec")]
-    [const N: usize] smallvec::SmallVec<[T; N]> => smallvec::SmallVec<[U; N]>, indexed, |_, items| items.collect();
+    [const N: usize] smallvec::SmallVec<T, N> => smallvec::SmallVec<U, N>, indexed, |_, items| items.collect();
 }
 
 fn filled<Map: Extend<T>, T>(mut map: Map, entries: impl Iterator<Item = T>) -> Map {

@@ -17,7 +17,7 @@ use crate::sys::fused::{Checked, Hyperparameters, StepNumber, TensorLists};
 use crate::sys::inspect::TensorMeta;
 
 /// A parameter, its gradient and its state.
-pub(super) type Operands<'a> = SmallVec<[(&'a tch::Tensor, TensorMeta<'a>); 5]>;
+pub(super) type Operands<'a> = SmallVec<(&'a tch::Tensor, TensorMeta<'a>), 5>;
 
 /// Parameters of one dtype on one device that take the same step.
 struct KernelCall<'a> {

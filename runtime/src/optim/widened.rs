@@ -21,7 +21,7 @@ const HOST_CHUNK: usize = 1 << 16;
 const GPU_CHUNK: usize = 1 << 22;
 
 /// A parameter, its gradient and its state, each as a vector of its elements in one order.
-pub(super) type Vectors = SmallVec<[Tensor; 5]>;
+pub(super) type Vectors = SmallVec<Tensor, 5>;
 
 /// Updates parameters from vectors that suit the kernel.
 pub(super) fn run_fused<'a>(
@@ -31,7 +31,7 @@ pub(super) fn run_fused<'a>(
 ) -> Result<()> {
     let mut batch = TensorLists::new(rule);
     for row in rows {
-        let meta = row.iter().map(inspect).collect::<Result<SmallVec<[_; 4]>>>()?;
+        let meta = row.iter().map(inspect).collect::<Result<SmallVec<_, 4>>>()?;
         batch.push(Checked::new(meta.iter(), &rule).expect("the vectors suit the kernel"));
     }
     batch.run(step)

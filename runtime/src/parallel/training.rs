@@ -1,5 +1,6 @@
 //! A data-parallel training step: run the replicas, sum their gradients, and agree on the totals.
 
+use std::mem::DropGuard;
 use std::sync::Arc;
 
 use super::backward::{Outcome, Totals, unit_between_ranks};
@@ -56,10 +57,12 @@ impl Replicas {
         let pass = self.gathering(call.as_ref(), Purpose::Training(&summation), |replicas| {
             refuse_gradients(batch)?;
             let results = replicas.run(model, batch, 0, |layout, worker, model, shard, part| {
-                let (device, mut failed) = (worker.device, StopPacing(Some(&summation)));
+                let device = worker.device;
+                // Frees the replicas that wait for this one, if it fails or panics.
+                let failure = DropGuard::new(&summation, |summation| summation.stop_pacing());
                 let outcome = worker
                     .backward(layout, earlier, part, &summation, || loss(device, model, shard))?;
-                failed.0 = None;
+                DropGuard::dismiss(failure);
                 Ok((outcome, (merge::values(model, &worker.leaves, layout)?, part.rows)))
             })?;
             replicas.collect(results, earlier, used)
@@ -177,15 +180,6 @@ impl Accumulated {
             return Ok(());
         };
         Err(Error::new(ErrorKind::Invalid, message))
-    }
-}
-
-/// Frees the replicas that wait for one which has failed or panicked.
-struct StopPacing<'a>(Option<&'a Summation>);
-
-impl Drop for StopPacing<'_> {
-    fn drop(&mut self) {
-        self.0.inspect(|summation| summation.stop_pacing());
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::hash_map::Entry;
+use std::mem::DropGuard;
 
 use rustc_hash::FxHashMap;
 
@@ -15,13 +16,7 @@ pub(super) fn run<X: Tree<Moves>, Y: Tree<Moves>>(
     inputs: &mut X,
     call: impl FnOnce(&mut X) -> Result<Y>,
 ) -> Result<Y> {
-    struct Release<'a>(&'a dyn Gather);
-    impl Drop for Release<'_> {
-        fn drop(&mut self) {
-            self.0.release();
-        }
-    }
-    let _release = Release(gather);
+    let _release = DropGuard::new(gather, Gather::release);
     let (regather, nodes) = (gather.hold()?, Since::now());
     let mut result = call(inputs)?;
 

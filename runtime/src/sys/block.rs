@@ -102,7 +102,7 @@ impl Block {
     }
 
     /// Memory with arbitrary contents for results of these sizes in bytes, side by side where that helps.
-    pub fn for_results(sizes: impl Iterator<Item = usize> + Clone) -> Result<SmallVec<[Self; 4]>> {
+    pub fn for_results(sizes: impl Iterator<Item = usize> + Clone) -> Result<SmallVec<Self, 4>> {
         let least = if sizes.clone().nth(MANY - 1).is_some() { 1 } else { TINY };
         let pooled = sizes.clone().filter(|&len| len >= least);
         let total = pooled.clone().map(aligned).fold(0, usize::saturating_add);
@@ -111,7 +111,7 @@ impl Block {
         if total < POOLED {
             return sizes.map(Self::heap).collect();
         }
-        let (mut blocks, mut lengths) = (SmallVec::<[_; 4]>::new(), pooled.clone());
+        let (mut blocks, mut lengths) = (SmallVec::<_, 4>::new(), pooled.clone());
         let found = |address| {
             let (start, len) =
                 (ptr::with_exposed_provenance_mut(address), lengths.next().unwrap_or(0));

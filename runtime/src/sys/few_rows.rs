@@ -182,7 +182,7 @@ mod avx2 {
                     true => all.weight.wrapping_add(column * all.depth + k),
                     false => all.weight.wrapping_add(k * all.columns + column),
                 };
-                for (k, lines) in (start..).step_by(8).zip(panel.chunks_exact_mut(8)) {
+                for (k, lines) in (start..).step_by(8).zip(panel.as_chunks_mut::<8>().0) {
                     for half in 0..2 {
                         let column = column + 8 * half;
                         let from =

@@ -20,7 +20,7 @@ unsafe extern "C" {
 }
 
 /// Sizes or strides. Up to six need no allocation.
-pub(crate) type Dims = SmallVec<[i64; 6]>;
+pub(crate) type Dims = SmallVec<i64, 6>;
 
 /// An address that identifies a libtorch object while it lives; 0 for none.
 pub(crate) type Id = usize;

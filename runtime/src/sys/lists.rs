@@ -46,8 +46,8 @@ impl Group {
     fn all(
         tensors: &[&Tensor],
         mut by_itself: impl FnMut(usize, &TensorMeta<'_>) -> Result<bool>,
-    ) -> Result<SmallVec<[Self; 2]>> {
-        let mut groups = SmallVec::<[Self; 2]>::new();
+    ) -> Result<SmallVec<Self, 2>> {
+        let mut groups = SmallVec::<Self, 2>::new();
         for (position, tensor) in tensors.iter().enumerate() {
             let meta = inspect(tensor)?;
             let place = (meta.scalar_type, meta.device);

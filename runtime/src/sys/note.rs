@@ -33,7 +33,7 @@ pub(crate) struct Note {
     frozen: AtomicBool,
     summed: AtomicU8,
     /// The parameters that it is a copy of, directly or through other copies.
-    originals: SmallVec<[Weak<Note>; 1]>,
+    originals: SmallVec<Weak<Note>, 1>,
     /// This copy has been stepped, listed, or had its gradient read or cleared, so that is not lost.
     independent: AtomicBool,
     /// A move makes a note for each parameter, and most never need these.
@@ -205,7 +205,7 @@ pub(crate) fn mark_copy(
     let note = meta.note().map_or_else(|| attach(original, Note::default()), Ok)?;
     // SAFETY: every `Note` that a tensor carries is in an `Arc`, of which this takes no count.
     let shared = ManuallyDrop::new(unsafe { Arc::from_raw(ptr::from_ref(note)) });
-    let mut originals = SmallVec::from_buf([Arc::downgrade(&shared)]);
+    let mut originals = SmallVec::<_, 1>::from([Arc::downgrade(&shared)]);
     if !note.independent.load(Relaxed) {
         originals.extend(note.originals.iter().filter(|older| older.strong_count() > 0).cloned());
     }

@@ -17,7 +17,11 @@ pub(crate) fn sizes(tensor: &tch::Tensor) -> Result<Dims> {
     // SAFETY: the tensor is live, and the bridge writes at most six values.
     check(unsafe { tt_sizes(tensor.as_ptr(), &mut sizes, &mut rank) })?;
     match rank {
-        0..=6 => Ok(Dims::from_buf_and_len(sizes, rank)),
+        0..=6 => {
+            let mut sizes = Dims::inline(sizes);
+            sizes.truncate(rank);
+            Ok(sizes)
+        }
         _ => Ok(inspect(tensor)?.sizes().into()),
     }
 }

@@ -3,7 +3,7 @@
 //! Each thread has a current card, and on each card a current stream, where libtorch queues its work.
 
 use std::{collections::BTreeSet, sync::OnceLock};
-use std::{ffi::c_void, marker::PhantomData, ptr};
+use std::{ffi::c_void, marker::PhantomData, mem::DropGuard, ptr};
 
 use torch_sys::C_tensor;
 
@@ -188,14 +188,9 @@ pub(crate) fn adopting<T>(
     streams: &[Stream],
     body: impl FnOnce() -> T,
 ) -> Result<T> {
-    struct Restore(usize);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            let _ = set_current_card(self.0);
-        }
-    }
     let _streams = streams.iter().map(|stream| stream.enter()).collect::<Result<Vec<_>>>()?;
-    let _card = device.card().map(|_| current_card().map(Restore)).transpose()?;
+    let before = device.card().map(|_| current_card()).transpose()?;
+    let _card = before.map(|card| DropGuard::new(card, |card| drop(set_current_card(card))));
     device.card().map_or(Ok(()), set_current_card)?;
     Ok(body())
 }

@@ -94,7 +94,7 @@ impl<'a, T: DType, D: Device> Attention<'a, T, D> {
     ) -> Tensor<R, T, D> {
         let operands = [&queries.handle, &keys.handle, &values.handle];
         let masks = [self.padding, self.mask, self.bias].into_iter().flatten();
-        let inputs: SmallVec<[_; 6]> = operands.into_iter().chain(masks).collect();
+        let inputs: SmallVec<_, 6> = operands.into_iter().chain(masks).collect();
         let op = || conform::<R, T>(self.compute(operands)?);
         apply(name, &inputs, op).or_panic()
     }

@@ -31,7 +31,7 @@ fn join<S: Shape, T: DType, D: Device>(
         return Err(shape_error(format!("cannot `{name}` an empty list of tensors")));
     }
     apply(name, parts, || {
-        let tensors: SmallVec<[_; 8]> = parts.iter().map(|part| &part.tch).collect();
+        let tensors: SmallVec<_, 8> = parts.iter().map(|part| &part.tch).collect();
         op(&tensors).map_err(|error| mismatch(parts, along).unwrap_or(error.into()))
     })
 }
@@ -74,7 +74,7 @@ fn mismatch(parts: &[&Handle], along: Option<i64>) -> Option<Error> {
 
 fn handles<'a, S: Shape, T: DType, D: Device + 'a>(
     parts: impl IntoIterator<Item = &'a Tensor<S, T, D>>,
-) -> SmallVec<[&'a Handle; 8]> {
+) -> SmallVec<&'a Handle, 8> {
     parts.into_iter().map(|part| &part.handle).collect()
 }
 

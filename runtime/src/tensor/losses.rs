@@ -126,7 +126,7 @@ impl<'a, M, T: DType, D: Device> CrossEntropy<'a, M, T, D> {
         targets: &Handle,
         bounds: Bounds,
     ) -> Result<Tensor<R, T, E>> {
-        let inputs: SmallVec<[_; 3]> = [logits, targets].into_iter().chain(self.weights).collect();
+        let inputs: SmallVec<_, 3> = [logits, targets].into_iter().chain(self.weights).collect();
         apply("cross_entropy", &inputs, || {
             let (classes, x, y) = (logits.length(-1)?, &logits.tch, &targets.tch);
             let (own, wanted) = (sizes(x)?, sizes(y)?);

@@ -40,7 +40,7 @@ pub(super) struct Direction {
 }
 
 /// Holds up to four tensors without allocating.
-pub(super) type Tensors = SmallVec<[tch::Tensor; 4]>;
+pub(super) type Tensors = SmallVec<tch::Tensor, 4>;
 
 impl<'a> Job<'a> {
     pub fn new(
@@ -93,7 +93,7 @@ pub(super) fn run(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
     if jobs.iter().any(|job| job.source.hollow && job.file.is_none()) {
         return hollow::run(jobs);
     }
-    let mut directions = SmallVec::<[Direction; 4]>::new();
+    let mut directions = SmallVec::<Direction, 4>::new();
     for job in jobs {
         if !directions.contains(&job.direction) {
             directions.push(job.direction);
@@ -164,7 +164,7 @@ fn run_directions(ring: &mut Ring, directions: &[Vec<Job<'_>>]) -> Result<Vec<Te
 const TENSORS_PER_TASK: usize = 128;
 
 /// Wraps each job's block in a tensor.
-fn make_tensors(jobs: &[Job<'_>], blocks: SmallVec<[Block; 4]>) -> Result<Tensors> {
+fn make_tensors(jobs: &[Job<'_>], blocks: SmallVec<Block, 4>) -> Result<Tensors> {
     let tensor = |(job, block): (&Job<'_>, Block)| {
         block.into_tensor(job.direction.cast.to, Form::Like(job.source), job.trainable)
     };
@@ -185,13 +185,13 @@ fn make_tensors(jobs: &[Job<'_>], blocks: SmallVec<[Block; 4]>) -> Result<Tensor
     Ok(tensors)
 }
 
-fn place(jobs: &[Job<'_>]) -> Result<SmallVec<[Block; 4]>> {
+fn place(jobs: &[Job<'_>]) -> Result<SmallVec<Block, 4>> {
     Block::for_results(jobs.iter().map(Job::result_bytes))
 }
 
 fn within_host(jobs: &[Job<'_>]) -> Result<(Tensors, bool)> {
     let places = place(jobs)?;
-    let mut fills = SmallVec::<[_; 4]>::with_capacity(jobs.len());
+    let mut fills = SmallVec::<_, 4>::with_capacity(jobs.len());
     for (job, place) in jobs.iter().zip(&places) {
         fills.push(Fill { to: place.bytes(), from: job.elements()? });
     }

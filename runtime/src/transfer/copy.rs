@@ -18,7 +18,7 @@ use crate::sys::note::{self, Note};
 use crate::sys::{autograd, backend, hollow, stream};
 
 /// The new tensor for each item; `None` for one that is kept.
-type Results = SmallVec<[Option<tch::Tensor>; 4]>;
+type Results = SmallVec<Option<tch::Tensor>, 4>;
 
 /// Replaces each of `leaves` with its copy at its destination, or none of them.
 ///
@@ -44,7 +44,7 @@ fn copy_with_gradients(
     values: &[Range<usize>],
 ) -> Result<Results, LeafError> {
     let mut gradients = Vec::new();
-    let mut items = SmallVec::<[Item<'_>; 4]>::with_capacity(leaves.len());
+    let mut items = SmallVec::<Item<'_>, 4>::with_capacity(leaves.len());
     for (leaf, tensor) in leaves.iter().enumerate() {
         items.push(Item::new(leaf, tensor, destinations[leaf])?);
     }
@@ -94,7 +94,7 @@ fn copy_with_gradients(
 
 fn copy_items(items: &[Item<'_>], plan: CopyPlan) -> Result<Results, LeafError> {
     let blame = |index: usize| items[index].blame();
-    let mut devices = SmallVec::<[AnyDevice; 4]>::new();
+    let mut devices = SmallVec::<AnyDevice, 4>::new();
     for (index, item) in items.iter().enumerate().filter(|(_, item)| !item.destination.keep) {
         if !devices.contains(&item.destination.device) {
             backend::require(item.destination.device).map_err(blame(index))?;
@@ -124,7 +124,7 @@ fn copy_items(items: &[Item<'_>], plan: CopyPlan) -> Result<Results, LeafError> 
         .map(|(index, dense, trainable)| Ok((index, inspect(dense)?, trainable)));
     let substitutes = substitutes.collect::<Result<Vec<_>>>()?;
 
-    let mut jobs = SmallVec::<[Job<'_>; 4]>::with_capacity(plan.dense.len() + substitutes.len());
+    let mut jobs = SmallVec::<Job<'_>, 4>::with_capacity(plan.dense.len() + substitutes.len());
     let dense =
         plan.dense.iter().map(|&index| (index, &items[index].meta, items[index].trainable()));
     for (index, meta, trainable) in

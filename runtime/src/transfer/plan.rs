@@ -1,6 +1,6 @@
 //! Sorts tensors into those that are copied alone, second handles, and views that overlap.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use tch::Kind;
 
 use super::leaf::{Item, LeafError};
@@ -14,7 +14,7 @@ use crate::tree::{Role, same_device};
 #[derive(Default)]
 pub(super) struct CopyPlan {
     /// Dense, no activation, and overlapping nothing: the usual case, and the fast one.
-    pub dense: SmallVec<[usize; 4]>,
+    pub dense: SmallVec<usize, 4>,
     /// Left to libtorch: sparse tensors, activations and slices with gaps.
     pub other: Vec<usize>,
     /// Sets of views that must go on sharing memory.
@@ -29,8 +29,8 @@ impl CopyPlan {
         items: &mut [Item<'_>],
         values: impl Iterator<Item = impl Iterator<Item = usize>>,
     ) -> Result<Self, LeafError> {
-        let (mut plan, mut alone): (_, SmallVec<[_; 16]>) =
-            (Self::default(), smallvec![true; items.len()]);
+        let (mut plan, mut alone): (_, SmallVec<_, 16>) =
+            (Self::default(), smallvec::from_elem(true, items.len()));
         for value in values {
             let memories = value.map(|index| (items[index].meta.memory(), index));
             for group in ties::storage_groups(memories, |index| {

@@ -1,6 +1,7 @@
 //! The copies that one transfer has in flight, and the pinned buffers that they use in turn.
 
 use std::cell::RefCell;
+use std::mem::DropGuard;
 
 use crate::error::Result;
 use crate::sys::stream::{Event, Stream};
@@ -34,14 +35,10 @@ impl InFlight {
     /// Runs `transfers` with no wait at their end, so their results are for the current streams alone. It
     /// takes the place of the earlier ones.
     pub fn add<T>(&mut self, transfers: impl FnOnce() -> T) -> T {
-        struct Collect<'a>(&'a mut InFlight, Option<Vec<Ring>>);
-        impl Drop for Collect<'_> {
-            fn drop(&mut self) {
-                self.0.0 = LEFT_RUNNING.replace(self.1.take()).unwrap_or_default();
-            }
-        }
         *self = Self::default();
-        let _collect = Collect(self, LEFT_RUNNING.replace(Some(Vec::new())));
+        let _collect = DropGuard::new(LEFT_RUNNING.replace(Some(Vec::new())), |before| {
+            self.0 = LEFT_RUNNING.replace(before).unwrap_or_default();
+        });
         transfers()
     }
 }

@@ -55,10 +55,10 @@ impl Transfer {
         self,
         values: impl IntoIterator<Item = &'v mut dyn Tree<Moves>>,
     ) -> Result<()> {
-        let mut values: SmallVec<[_; 2]> = values.into_iter().collect();
+        let mut values: SmallVec<_, 2> = values.into_iter().collect();
         let destinations = self.destinations.into_inner();
-        let mut leaves = SmallVec::<[_; 4]>::with_capacity(destinations.len());
-        let mut ranges = SmallVec::<[_; 2]>::new();
+        let mut leaves = SmallVec::<_, 4>::with_capacity(destinations.len());
+        let mut ranges = SmallVec::<_, 2>::new();
         for value in &mut values {
             let first = leaves.len();
             each_tensor_mut(&mut **value, |_, leaf| {

@@ -1,5 +1,6 @@
 //! Where a walk is. A path lives on the stack and costs nothing until it is printed.
 
+use core::fmt::NumBuffer;
 use std::fmt;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -186,7 +187,7 @@ impl<'a> Path<'a> {
         match self.segment {
             Segment::Unnamed => {}
             Segment::Name(name) => text.extend([dot, name]),
-            Segment::Index(index) => text.extend([dot, itoa::Buffer::new().format(index)]),
+            Segment::Index(index) => text.extend([dot, index.format_into(&mut NumBuffer::new())]),
         }
         text
     }

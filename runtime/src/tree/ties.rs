@@ -25,7 +25,7 @@ pub(crate) fn storage_groups<'a>(
     memories: impl Iterator<Item = (Id, usize)>,
     leaf: impl Fn(usize) -> Result<(TensorMeta<'a>, Role)>,
 ) -> Result<Vec<Vec<Member>>> {
-    let mut keyed: SmallVec<[_; 8]> = memories.filter(|&(memory, _)| memory != 0).collect();
+    let mut keyed: SmallVec<_, 8> = memories.filter(|&(memory, _)| memory != 0).collect();
     keyed.sort_unstable();
     let mut groups = Vec::new();
     for group in keyed.chunk_by(|a, b| a.0 == b.0).filter(|group| group.len() > 1) {

@@ -51,7 +51,7 @@ fn coarse() -> impl Iterator<Item = i64> {
 
 #[track_caller]
 fn assert_fails_then_succeeds(outcomes: &[bool]) {
-    assert!(matches!(outcomes, [false, .., true]), "{outcomes:?}");
+    std::assert_matches!(outcomes, [false, .., true]);
 }
 
 #[track_caller]

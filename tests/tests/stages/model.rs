@@ -59,7 +59,7 @@ impl<D: Device, T: Float> Net<D, T> {
         let (mask, mut x, mut total) = (x.gt(-1.0), self.first.forward(x), x.sum());
         // The first block runs twice.
         for (index, block) in self.blocks.iter().chain(&self.blocks[..1]).enumerate() {
-            let mask = Some(&mask).filter(|_| index % 2 == 0);
+            let mask = (index % 2 == 0).then_some(&mask);
             let output = block.run((&x, mask), |block, (x, mask)| block.forward(x, mask))?;
             assert_eq!((&*output.note, output.largest.numel()), ("done", x.size(Batch)));
             (x, total) = (output.rows, total + &output.penalties[0]);

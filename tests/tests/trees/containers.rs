@@ -1,7 +1,7 @@
 //! Other crates' collections, and one's own.
 
 use indexmap::IndexMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use typetorch::nn::Linear;
 use typetorch::prelude::*;
 use typetorch::tree::{Container, Key};
@@ -34,7 +34,7 @@ impl<T> Container for Labelled<T> {
 #[derive(ToDevice, Replicate, Parameters)]
 struct Model<D: Device, T: Float> {
     heads: IndexMap<String, Linear<1, 1, D, T>>,
-    few: SmallVec<[Parameter<S2<1, 1>, T, D>; 2]>,
+    few: SmallVec<Parameter<S2<1, 1>, T, D>, 2>,
     own: Labelled<Tensor<(Batch,), T, D>>,
 }
 
@@ -45,7 +45,7 @@ fn they_keep_their_order_names_and_ties_in_every_call() -> Result<()> {
         ("y", Tensor::arange_over(0..4, Cpu)),
         ("x", Tensor::arange_over(4..8, Cpu)),
     ]);
-    let model: Model<Cpu, f32> = Model { few: smallvec![heads["a"].weight.tied()], heads, own };
+    let model: Model<Cpu, f32> = Model { few: [heads["a"].weight.tied()].into(), heads, own };
     let paths = [
         ("heads.z.weight", None),
         ("heads.a.weight", None),

@@ -81,14 +81,14 @@ impl Walk<'_, '_> {
                     }
                 });
             }
-            Value::Dict(items) => return self.entries(items.chunks_exact(2), key, depth),
+            Value::Dict(items) => return self.entries(pairs(items), key, depth),
             Value::Call { callee, arguments, items } => match pickle.global(*callee) {
                 Some(("collections", "OrderedDict" | "defaultdict")) => {
                     // Python 2 gave the entries as an argument.
                     let given = pickle.list(*arguments).and_then(|all| pickle.list(*all.first()?));
                     let given = given.unwrap_or_default().iter();
                     let given = given.map(|&entry| pickle.list(entry).unwrap_or_default());
-                    return self.entries(given.chain(items.chunks_exact(2)), key, depth);
+                    return self.entries(given.chain(pairs(items)), key, depth);
                 }
                 name => name.map_or("object".into(), |(module, name)| format!("{module}.{name}")),
             },
@@ -122,6 +122,10 @@ impl Walk<'_, '_> {
         }
         Ok(())
     }
+}
+
+fn pairs(items: &[Id]) -> impl Iterator<Item = &[Id]> {
+    items.as_chunks::<2>().0.iter().map(|pair| pair.as_slice())
 }
 
 fn join(parent: &str, name: &str) -> String {

@@ -123,9 +123,8 @@ impl Pickle {
             _ => return None,
         };
         let is_set = |name| match flags.map(|&flags| &self.values[flags]) {
-            Some(Value::Dict(items)) => items.chunks_exact(2).take(8).any(|item| {
-                self.text(item[0]) == Some(name)
-                    && matches!(self.values[item[1]], Value::Bool(true))
+            Some(Value::Dict(items)) => items.as_chunks().0.iter().take(8).any(|&[key, value]| {
+                self.text(key) == Some(name) && matches!(self.values[value], Value::Bool(true))
             }),
             _ => false,
         };

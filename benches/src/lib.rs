@@ -1,6 +1,6 @@
 //! Helpers that the benchmarks share.
 
+pub mod llama;
 pub mod peer;
 pub mod shapes;
-pub mod smollm2;
 pub mod timing;

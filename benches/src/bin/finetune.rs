@@ -1,5 +1,4 @@
-//! The llama example's LoRA step on SmolLM2-135M, beside transformers with peft. With the argument `gpu`,
-//! on a card.
+//! The llama example's LoRA step, beside transformers with peft. With the argument `gpu`, on a card.
 
 use std::process::Command;
 use std::{env, path::Path};
@@ -7,8 +6,8 @@ use std::{env, path::Path};
 use anyhow::Result;
 use typetorch::nn::{BatchNorm2d, Linear};
 use typetorch::prelude::*;
+use typetorch_benches::llama::{describe, load, tokens};
 use typetorch_benches::peer::{Peer, peak_mib, python};
-use typetorch_benches::smollm2::{load, tokens};
 use typetorch_benches::timing::{race, report, timed};
 use typetorch_examples::llama::{Finetune, Hardware, Precision, Recipe};
 
@@ -124,7 +123,7 @@ fn main() -> Result<()> {
         return Ok(());
     }
     let device = if arguments == ["gpu"] { AnyDevice::Cuda(0) } else { AnyDevice::Cpu(0) };
-    println!("A LoRA step of rank 8 on one row, with SmolLM2-135M on {device}");
+    println!("A LoRA step of rank 8 on one row, with {}", describe(device));
     for dtype in ["f32", "bf16"] {
         if dtype == "bf16" && device.is_cpu() && !multiplies_bf16() {
             println!(

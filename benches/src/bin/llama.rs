@@ -1,11 +1,11 @@
-//! The llama example's model on SmolLM2-135M, beside transformers. With the argument `gpu`, on a card.
+//! The llama example's model, beside transformers. With the argument `gpu`, on a card.
 
 use std::env;
 
 use anyhow::Result;
 use typetorch::prelude::*;
+use typetorch_benches::llama::{describe, load, tokens};
 use typetorch_benches::peer::{Peer, python};
-use typetorch_benches::smollm2::{load, tokens};
 use typetorch_benches::timing::{race, report, timed};
 use typetorch_examples::llama::{Llama, Sampling};
 
@@ -42,7 +42,8 @@ fn main() -> Result<()> {
     let peer = Peer::start(python(include_str!("../../peers/llama.py"))?.arg(device.to_string()))?;
     let folder: std::path::PathBuf = peer.receive()?;
     println!(
-        "SmolLM2-135M on {device}: the time to a prompt's first token, and for each later one"
+        "The time to a prompt's first token, and for each later one, with {}",
+        describe(device)
     );
     generate(&load::<f32>(&folder, device)?, "f32", &peer)?;
     generate(&load::<bf16>(&folder, device)?, "bf16", &peer)

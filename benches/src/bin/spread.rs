@@ -8,8 +8,8 @@ use std::{env, fs};
 
 use anyhow::Result;
 use typetorch::prelude::*;
+use typetorch_benches::llama::{load, tokens};
 use typetorch_benches::peer::{Peer, peak_mib, python};
-use typetorch_benches::smollm2::{load, tokens};
 use typetorch_benches::timing::{Millis, race, report, timed};
 use typetorch_examples::llama::{Config, Llama, Sampling};
 

@@ -6,6 +6,13 @@ use anyhow::Result;
 use typetorch::prelude::*;
 use typetorch_examples::llama::{Config, Llama};
 
+/// What the peer gives on `device`.
+pub fn describe(device: AnyDevice) -> String {
+    let model =
+        if device.is_cpu() { "SmolLM2-135M" } else { "random weights of Llama 3.2 1B's sizes" };
+    format!("{model} on {device}")
+}
+
 /// The same tokens as the peer's.
 pub fn tokens(length: usize) -> Vec<u32> {
     (0..length as u32).map(|position| (position * 7919 + 11) % 49152).collect()

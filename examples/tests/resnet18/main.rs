@@ -19,7 +19,10 @@ static FOLDER: LazyLock<&Path> = LazyLock::new(|| {
     fs::create_dir_all(folder).unwrap();
     let python = env::var_os("TYPETORCH_PYTHON").expect("`make test-models` sets up Python");
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/resnet18/reference.py");
-    assert!(Command::new(python).arg(script).arg(folder).status().unwrap().success());
+    let source = Source::new(REPOSITORY).unwrap();
+    let [config, _] = ["config.json", "model.safetensors"].map(|file| source.file(file).unwrap());
+    let folders = [folder, config.parent().unwrap()];
+    assert!(Command::new(python).arg(script).args(folders).status().unwrap().success());
     folder
 });
 

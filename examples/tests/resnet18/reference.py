@@ -1,4 +1,7 @@
-"""Writes a photograph in several forms, and timm's input and logits for it, into a folder."""
+"""Writes a photograph in several forms, and timm's input and logits for it, into a folder.
+
+The arguments are that folder, and the one with the published model.
+"""
 
 import shutil
 import sys
@@ -22,7 +25,7 @@ exif = Image.Exif()
 exif[ExifTags.Base.Orientation] = 6
 photo.rotate(90, expand=True).save(folder / "sideways.PNG", "JPEG", quality=98, exif=exif)
 
-model = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+model = timm.create_model(f"local-dir:{sys.argv[2]}", pretrained=True).eval()
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 images = torch.stack([transform(photo), transform(wide)])
 with torch.no_grad():

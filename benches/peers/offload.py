@@ -1,7 +1,7 @@
 """Times accelerate's decoding with a Llama's layers elsewhere, once for each line read.
 
 The arguments are the device, where the layers rest (`cpu` or `disk`), the dtype and the folder. It
-first prints whether transformers and accelerate are installed.
+first prints `true` once the model is loaded, or `false` if transformers or accelerate is missing.
 """
 
 import importlib.util
@@ -20,8 +20,8 @@ device, place, dtype, folder = sys.argv[1:]
 # Python cannot see the simulated cards of a rehearsal.
 packages = ["transformers", "accelerate"]
 usable = all(map(importlib.util.find_spec, packages)) and "SIM_CUDA_PATH" not in os.environ
-print(str(usable).lower(), flush=True)
 if not usable:
+    print("false")
     sys.exit()
 
 import transformers  # noqa: E402
@@ -37,6 +37,7 @@ with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
         device_map={"model.layers": place} | dict.fromkeys(others, device),
         offload_folder=scratch,
     )
+    print("true", flush=True)
     for _ in sys.stdin:
         output = model((torch.arange(16, device=device)[None] * 7919 + 11) % 49152)
         token = output.logits[:, -1:].argmax(-1)

@@ -1,5 +1,8 @@
 //! The manual. The tour is on the [front page](crate).
 
+// The pages are Markdown files too, where a link needs its target.
+#![allow(rustdoc::redundant_explicit_links)]
+
 macro_rules! pages {
     ($($module:ident: $page:literal, $subject:literal;)*) => {$(
         #[doc = concat!($subject, "\n\n")]

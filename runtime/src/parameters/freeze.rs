@@ -1,6 +1,5 @@
 //! Freezing and unfreezing by path.
 
-use crate::dtype;
 use crate::error::Result;
 use crate::sys::{autograd, note::Note};
 use crate::tree::TensorEntry;
@@ -13,7 +12,7 @@ pub(super) fn set_trainable(
 ) -> Result<()> {
     let mut candidates = Vec::new();
     for (index, row) in rows.iter().enumerate() {
-        if can_train(row, pattern)? {
+        if can_train(row, pattern) {
             candidates.push((row.tie.unwrap_or(index), row.path.as_str()));
         }
     }
@@ -47,11 +46,8 @@ pub(super) fn set_trainable(
 }
 
 /// Whether `row` is a float parameter, or a raw tensor that `pattern` spells out.
-fn can_train(row: &TensorEntry, pattern: &Pattern) -> Result<bool> {
-    let meta = row.meta()?;
-    let differentiable = meta.trainable || meta.kind().is_ok_and(dtype::is_float);
-    if !differentiable || meta.computed || row.view_of.is_some() {
-        return Ok(false);
-    }
-    Ok(row.parameter || row.is_raw() && pattern.names(&row.path))
+fn can_train(row: &TensorEntry, pattern: &Pattern) -> bool {
+    row.can_train
+        && row.view_of.is_none()
+        && (row.parameter || row.is_raw() && pattern.names(&row.path))
 }

@@ -345,7 +345,7 @@ fn distinct(model: &(impl Tree + ?Sized), parameters: bool) -> Result<Vec<Tensor
     let mut rows = table(model)?;
     rows.retain(|row| row.parameter == parameters && row.tie.is_none());
     // Whoever lists a copy's parameters means to use them as its own, as with tch's optimizers.
-    for row in &rows {
+    for row in rows.iter().filter(|row| row.noted) {
         row.meta()?.note().inspect(|note| note.set_independent());
     }
     Ok(rows)

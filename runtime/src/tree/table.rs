@@ -34,6 +34,10 @@ pub struct TensorEntry {
     /// It is saved, and no earlier row that is tied to it is: the one row for a tensor's values.
     pub(crate) first_saved: bool,
     pub(crate) memory: Id,
+    /// It had a [`Note`](crate::sys::note::Note), which most lack.
+    pub(crate) noted: bool,
+    /// It is a leaf of autograd whose dtype has gradients.
+    pub(crate) can_train: bool,
     /// It is in a cell or a lock, and so open to writes through `&`.
     pub(crate) in_cell: bool,
     pub(crate) in_stage: bool,
@@ -164,6 +168,8 @@ pub(crate) fn table<M>(value: &(impl Tree<M> + ?Sized)) -> Result<Vec<TensorEntr
             device,
             declared: leaf.declared,
             memory: meta.memory(),
+            noted: meta.note().is_some(),
+            can_train: meta.trainable || !meta.computed && meta.kind().is_ok_and(dtype::is_float),
             parameter: meta.is_parameter(leaf.declared.role),
             transient: at.transient,
             exact: at.exact,

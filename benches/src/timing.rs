@@ -45,18 +45,22 @@ pub struct Times {
     pub spread: f64,
 }
 
-/// Times each contender, which runs `runs` times in each of its turns. No further round starts
-/// after `TYPETORCH_BENCH_SECONDS`, if that is set.
+/// Times each contender, which runs once before any turn, and `runs` times in each of its turns. No further
+/// round starts after `TYPETORCH_BENCH_SECONDS`, if that is set.
 pub fn race<const N: usize>(runs: usize, mut contenders: [Contender<'_>; N]) -> Result<[Times; N]> {
     let mut times = [const { Vec::new() }; N];
     let budget =
         std::env::var("TYPETORCH_BENCH_SECONDS").map_or(Ok(f64::INFINITY), |text| text.parse())?;
+    // A peer that is still starting would take cores from the others.
+    for (work, times) in contenders.iter_mut().zip(&mut times) {
+        times.push(work()?);
+    }
     let start = Instant::now();
     for _ in (0..ROUNDS).take_while(|&round| round == 0 || start.elapsed().as_secs_f64() < budget) {
         for (work, times) in contenders.iter_mut().zip(&mut times) {
             // The last contender's threads spin for a while.
             thread::sleep(Duration::from_millis(50));
-            for _ in 0..runs + usize::from(times.is_empty()) {
+            for _ in 0..runs {
                 times.push(work()?);
             }
         }

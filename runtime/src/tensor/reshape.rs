@@ -53,7 +53,7 @@ fn infer_sizes<S: Shape, R: Shape>(
     let flat = [elements(old)];
     let old = if S::AXES.is_some() { old } else { &flat };
 
-    let mut new: Dims = smallvec::from_elem(1, to.len());
+    let mut new: Dims = std::iter::repeat_n(1, to.len()).collect();
     for (position, &origin) in plan.origins().iter().enumerate() {
         new[position] = match (origin, lengths[position].map(saturate)) {
             (Origin::Fixed(size), Some(given)) if size != given => {

@@ -30,7 +30,7 @@ impl CopyPlan {
         values: impl Iterator<Item = impl Iterator<Item = usize>>,
     ) -> Result<Self, LeafError> {
         let (mut plan, mut alone): (_, SmallVec<_, 16>) =
-            (Self::default(), smallvec::from_elem(true, items.len()));
+            (Self::default(), std::iter::repeat_n(true, items.len()).collect());
         for value in values {
             let memories = value.map(|index| (items[index].meta.memory(), index));
             for group in ties::storage_groups(memories, |index| {
